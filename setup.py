@@ -1,0 +1,103 @@
+"""Builds the C++ extensions, in parallel and incrementally. The metadata is in pyproject.toml."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Icsrc"]
+KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+
+
+def sources(*folders: str) -> list[str]:
+    return sorted(str(path) for name in folders for path in Path("csrc", name).rglob("*.cpp"))
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """Compiler flags by instruction set. TINYFLUX_BUILD_ISAS narrows them, for a quicker build."""
+    sets: dict[str, list[str]] = {"baseline": []}
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        sets |= {"avx2": AVX2, "avx512": AVX512}
+    wanted = os.environ.get("TINYFLUX_BUILD_ISAS")
+    return {name: sets[name] for name in wanted.split(",")} if wanted else sets
+
+
+def extensions() -> list[Extension]:
+    headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    core = Extension(
+        "tinyflux._C", sources("core", "bindings"), extra_compile_args=["-O2", *headers]
+    )
+    kernels = [
+        Extension(f"tinyflux._cpu_{name}", sources("cpu"), extra_compile_args=KERNEL_FLAGS + flags)
+        for name, flags in instruction_sets().items()
+    ]
+    return [core, *kernels]
+
+
+def run_if_stale(command: list[str], target: Path, inputs: list[Path], log: Path) -> None:
+    """Runs `command` unless it is the one that made `target`, from inputs unchanged since."""
+    text = shlex.join(command)
+    if target.exists() and log.exists() and log.read_text() == text:
+        built = target.stat().st_mtime_ns
+        if all(path.exists() and path.stat().st_mtime_ns <= built for path in inputs):
+            return
+    print(f"building {target}", flush=True)
+    log.unlink(missing_ok=True)
+    for path in (target, log):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if subprocess.run(command, check=False).returncode:
+        sys.exit(f"error: this command failed: {text}")
+    log.write_text(text)
+
+
+class BuildExtensions(build_ext):
+    """Compiles each file on its own, since setuptools rebuilds a whole extension for one edit."""
+
+    def build_extensions(self) -> None:
+        self.cxx = shlex.split(os.environ.get("CXX", "c++"))
+        if not shutil.which(self.cxx[0]):
+            sys.exit(
+                f"error: building tinyflux needs a C++20 compiler, but {self.cxx[0]!r} was not "
+                "found. Install g++ (11 or later) or clang++ (14 or later), or set CXX."
+            )
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = [
+                [pool.submit(self.compile, extension, source) for source in extension.sources]
+                for extension in self.extensions
+            ]
+            try:
+                for extension, jobs in zip(self.extensions, objects, strict=True):
+                    self.link(extension, [job.result() for job in jobs])
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def compile(self, extension: Extension, source: str) -> Path:
+        target = Path(self.build_temp, extension.name, source).with_suffix(".o")
+        rule = target.with_suffix(".d")
+        headers = rule.read_text().replace("\\\n", " ").split()[1:] if rule.exists() else []
+        flags = [*FLAGS, *extension.extra_compile_args, *shlex.split(os.getenv("CXXFLAGS", ""))]
+        command = [*self.cxx, *flags, "-MMD", "-c", source, "-o", str(target)]
+        inputs = [Path(name) for name in (source, *headers)]
+        run_if_stale(command, target, inputs, target.with_suffix(".command"))
+        return target
+
+    def link(self, extension: Extension, objects: list[Path]) -> None:
+        target = Path(self.get_ext_fullpath(extension.name))
+        system = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl"]
+        flags = ["-shared", "-pthread", *system, *shlex.split(os.getenv("LDFLAGS", ""))]
+        command = [*self.cxx, *map(str, objects), *flags, "-o", str(target)]
+        run_if_stale(command, target, objects, Path(self.build_temp, f"{extension.name}.command"))
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtensions})
