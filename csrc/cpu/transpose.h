@@ -1,0 +1,74 @@
+// Moving short rows and square blocks through vector registers.
+#pragma once
+
+#include <utility>
+
+#include "cpu/simd.h"
+
+// For loops over arrays of vectors, which stay in registers only if every index is a constant.
+#define TINYFLUX_UNROLL _Pragma("GCC unroll 64")
+
+namespace tinyflux::cpu {
+
+// `memcpy` without the call, for rows a few vectors long.
+template <class T>
+TINYFLUX_INLINE void copy_row(const T* from, int64_t count, T* to) {
+  for (; count > kLanes<T>; count -= kLanes<T>, from += kLanes<T>, to += kLanes<T>) {
+    Vec<T> value = load(from);
+    asm("" : "+r"(from));  // Keeps the compiler from turning the loop back into a call.
+    store(to, value);
+  }
+  store(to, load(from, count), count);
+}
+
+// Lane i of the result is lane `Index[i]` of `a` followed by `b`.
+template <int... Index, class V>
+TINYFLUX_INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Index...);
+#else
+  return __builtin_shuffle(a, b, Mask<V>{Index...});
+#endif
+}
+
+// Swaps the off-diagonal blocks of size `Block`, then those of half that size, and so on.
+template <int Block, class V, int... I>
+TINYFLUX_INLINE void swap_blocks(V* rows, std::integer_sequence<int, I...> indices) {
+  constexpr int lanes = sizeof...(I);
+  TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) {
+    if (i & Block) continue;
+    V upper = rows[i], lower = rows[i + Block];
+    rows[i] = shuffle<(I & Block ? lanes + I - Block : I)...>(upper, lower);
+    rows[i + Block] = shuffle<(I & Block ? lanes + I : I + Block)...>(upper, lower);
+  }
+  if constexpr (Block > 1) swap_blocks<Block / 2>(rows, indices);
+}
+
+template <class V, int Lanes>
+TINYFLUX_INLINE void transpose(V (&rows)[Lanes]) {
+  static_assert(Lanes == kLanes<Lane<V>>);
+  swap_blocks<Lanes / 2>(rows, std::make_integer_sequence<int, Lanes>());
+}
+
+// to[i * to_stride + j] = from[j * from_stride + i], for at most `kLanes<T>` rows and columns.
+template <class T>
+inline void transpose_block(const T* from, int64_t from_stride, T* to, int64_t to_stride,
+                            int64_t rows, int64_t columns) {
+  constexpr int lanes = kLanes<T>;
+  Vec<T> block[lanes];
+  if (rows == lanes && columns == lanes) {
+    TINYFLUX_UNROLL for (int j = 0; j < lanes; ++j) block[j] = load(from + j * from_stride);
+    transpose(block);
+    TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) store(to + i * to_stride, block[i]);
+    return;
+  }
+  TINYFLUX_UNROLL for (int j = 0; j < lanes; ++j) {
+    block[j] = j < columns ? load(from + j * from_stride, rows) : Vec<T>{};
+  }
+  transpose(block);
+  TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) {
+    if (i < rows) store(to + i * to_stride, block[i], columns);
+  }
+}
+
+}  // namespace tinyflux::cpu
