@@ -1,0 +1,134 @@
+// One step of Adam or AdamW for any number of parameters, in one pass over memory.
+//
+//   adam  parameters..., means..., variances..., gradients...,
+//         step, lr, skip?, beta1, beta2, eps, weight_decay
+//
+// The first three lists are updated in place. Each parameter is dense, float32 or float64, and its
+// three companions have its dtype and lie in memory as it does. `step` is one int64 that counts
+// this step, so it starts at 1. `lr` is one float32 or float64. `skip` is one bool: if it is set,
+// nothing is written. The rest are immediates.
+//
+//   m = m + (1 - beta1) (g - m)        v = beta2 v + (1 - beta2) g^2
+//   p = p - lr / (1 - beta1^step) m / (sqrt(v / (1 - beta2^step)) + eps)
+//
+// Attributes:
+//   decoupled  1: p is first multiplied by 1 - lr weight_decay. 0: weight_decay p is added to g.
+#include "cpu/math.h"
+#include "cpu/sweep.h"
+
+namespace tinyflux::cpu {
+namespace {
+
+enum { kStep, kRate, kSkip, kBeta1, kBeta2, kEps, kWeightDecay, kSettings };
+
+struct Settings {
+  double beta1, beta2, eps, step_size, correction, shrink, penalty;
+};
+
+template <class T>
+void update(T* p, T* m, T* v, const T* g, int64_t count, const Settings& settings) {
+  const T rate1 = 1 - settings.beta1, beta2 = settings.beta2, rate2 = 1 - settings.beta2;
+  const T eps = settings.eps, step_size = settings.step_size, correction = settings.correction;
+  const T shrink = settings.shrink, penalty = settings.penalty;
+  sweep<T>(count, [=](auto at) {
+    Vec<T> value = at.load(p), gradient = at.load(g), mean = at.load(m);
+    if (penalty != 0) gradient += penalty * value;
+    mean += rate1 * (gradient - mean);
+    Vec<T> variance = beta2 * at.load(v) + rate2 * gradient * gradient;
+    // The moments of a dead unit decay into subnormals and stick there, where arithmetic is tens
+    // of times slower. So they are dropped to zero, which moves no parameter.
+    constexpr T tiny = std::numeric_limits<T>::min();
+    auto dead = fabs(mean) < tiny;
+    mean = dead ? Vec<T>{} : mean;
+    variance = dead & (variance < tiny) ? Vec<T>{} : variance;
+    at.store(m, mean);
+    at.store(v, variance);
+    at.store(p, value * shrink - step_size * (mean / (sqrt(variance) * correction + eps)));
+  });
+}
+
+class Adam : public Plan {
+ public:
+  Adam(const Request& request, int64_t count)
+      : count_(count),
+        decoupled_(request.integer("decoupled")),
+        single_rate_(request[4 * count + kRate].dtype == DType::Float32) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t size = request[i].size();
+      for (int64_t begin = 0; begin < size; begin += kPiece) {
+        pieces_.push_back({i, begin, std::min(kPiece, size - begin), request[i].dtype});
+      }
+    }
+    int64_t total = 0;
+    for (const Piece& piece : pieces_) total += piece.count;
+    const int64_t pieces = pieces_.size();
+    partition_ = Partition(pieces, 7 * total / std::max<int64_t>(pieces, 1), request.threads);
+  }
+
+  void run(const Launch& launch) const override {
+    const Launch scalars{launch.data + 4 * count_, nullptr, nullptr};
+    if (const bool* skip = scalars.get<bool>(kSkip); skip && *skip) return;
+    const Settings settings = read_settings(scalars);
+    partition_.run([&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i) {
+        const Piece& piece = pieces_[i];
+        piece.dtype == DType::Float32 ? run_piece<float>(launch, piece, settings)
+                                      : run_piece<double>(launch, piece, settings);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kPiece = 4096;
+  struct Piece {
+    int64_t parameter, begin, count;
+    DType dtype;
+  };
+
+  Settings read_settings(const Launch& scalars) const {
+    const double step = *scalars.get<int64_t>(kStep), decay = scalars.real(kWeightDecay);
+    const double lr = single_rate_ ? *scalars.get<float>(kRate) : scalars.real(kRate);
+    const double beta1 = scalars.real(kBeta1), beta2 = scalars.real(kBeta2);
+    return {.beta1 = beta1,
+            .beta2 = beta2,
+            .eps = scalars.real(kEps),
+            .step_size = lr / (1 - std::pow(beta1, step)),
+            .correction = 1 / std::sqrt(1 - std::pow(beta2, step)),
+            .shrink = decoupled_ ? 1 - lr * decay : 1,
+            .penalty = decoupled_ ? 0 : decay};
+  }
+
+  template <class T>
+  void run_piece(const Launch& launch, const Piece& piece, const Settings& settings) const {
+    auto list = [&](int i) { return launch.get<T>(i * count_ + piece.parameter) + piece.begin; };
+    update(list(0), list(1), list(2), list(3), piece.count, settings);
+  }
+
+  int64_t count_;
+  bool decoupled_, single_rate_;
+  std::vector<Piece> pieces_;
+  Partition partition_;
+};
+
+PlanPtr prepare(const Request& request) {
+  const int64_t count = (request.operands.size() - kSettings) / 4;
+  for (int64_t i = 0; i < count; ++i) {
+    const Operand& parameter = request[i];
+    if (parameter.dtype < DType::Float32 || !parameter.is_dense()) return nullptr;
+    for (int list = 1; list < 4; ++list) {
+      if (!absent_or_like(request[list * count + i], parameter)) return nullptr;
+    }
+  }
+  const Operand* scalars = &request[4 * count];
+  if (!absent_or_flat(scalars[kStep], DType::Int64, 1) ||
+      !absent_or_flat(scalars[kSkip], DType::Bool, 1) || scalars[kRate].dtype < DType::Float32 ||
+      scalars[kRate].size() != 1) {
+    return nullptr;
+  }
+  return std::make_unique<Adam>(request, count);
+}
+
+const Register adam("adam", prepare);
+
+}  // namespace
+}  // namespace tinyflux::cpu
