@@ -1,0 +1,95 @@
+#include "cpu/gemm/dots.h"
+
+#include <array>
+
+#include "cpu/transpose.h"
+
+namespace tinyflux::cpu {
+namespace {
+
+constexpr int kRows = kRegisters / 8, kColumns = 4;
+
+// Sums the lanes of `Count` vectors at once, halving their number at each step. The total of
+// vector i ends in lane `i % lanes` of vector `i / lanes`.
+template <int Count, int Block = 1, class V, int... I>
+TINYFLUX_INLINE void sum_each(V* values, std::integer_sequence<int, I...> indices) {
+  constexpr int lanes = sizeof...(I);
+  TINYFLUX_UNROLL for (int i = 0; i < Count; i += 2) {
+    V even = values[i], odd = values[std::min(i + 1, Count - 1)];
+    values[i / 2] = shuffle<(I & Block ? lanes + I : I)...>(even, odd) +
+                    shuffle<(I & Block ? lanes + I - Block : I + Block)...>(even, odd);
+  }
+  if constexpr (2 * Block < lanes) sum_each<(Count + 1) / 2, 2 * Block>(values, indices);
+}
+
+template <class T, int Rows, int Columns>
+void dot_tile(int64_t k, const T* a, int64_t a_stride, const T* b, int64_t b_stride, T* totals) {
+  constexpr int lanes = kLanes<T>, count = Rows * Columns;
+  constexpr int chains = std::max(4 / count, 1);  // independent sums hide the adder's latency
+  Vec<T> sums[chains][count];
+  TINYFLUX_UNROLL for (int i = 0; i < chains * count; ++i) sums[i / count][i % count] = Vec<T>{};
+  auto step = [&](Vec<T>* into, int64_t p, auto... part) __attribute__((always_inline)) {
+    Vec<T> left[Rows];
+    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) left[i] = load(a + i * a_stride + p, part...);
+    TINYFLUX_UNROLL for (int j = 0; j < Columns; ++j) {
+      Vec<T> right = load(b + j * b_stride + p, part...);
+      TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) into[i * Columns + j] += left[i] * right;
+    }
+  };
+  int64_t p = 0;
+  for (; p + chains * lanes <= k; p += chains * lanes) {
+    TINYFLUX_UNROLL for (int c = 0; c < chains; ++c) step(sums[c], p + c * lanes);
+  }
+  for (; p < k; p += lanes) step(sums[0], p, std::min<int64_t>(lanes, k - p));
+  TINYFLUX_UNROLL for (int i = count; i < chains * count; ++i) {
+    sums[0][i % count] += sums[i / count][i % count];
+  }
+  sum_each<count>(sums[0], std::make_integer_sequence<int, lanes>());
+  TINYFLUX_UNROLL for (int i = 0; i * lanes < count; ++i) store(totals + i * lanes, sums[0][i]);
+}
+
+template <class T, int... Index>
+constexpr auto list_dot_tiles(std::integer_sequence<int, Index...>) {
+  return std::array{dot_tile<T, Index / kColumns + 1, Index % kColumns + 1>...};
+}
+
+}  // namespace
+
+template <class T>
+void dot_gemm(int64_t m, int64_t n, int64_t k, const T* a, int64_t a_stride, const T* b,
+              int64_t b_stride, T* c, int64_t c_stride, const Epilogue<T>& epilogue) {
+  static constexpr auto tiles =
+      list_dot_tiles<T>(std::make_integer_sequence<int, kRows * kColumns>());
+  auto tile = [&](int64_t i, int64_t j) {
+    int rows = std::min<int64_t>(kRows, m - i), columns = std::min<int64_t>(kColumns, n - j);
+    alignas(Vec<T>) T totals[round_up(kRows * kColumns, kLanes<T>)];
+    tiles[(rows - 1) * kColumns + columns - 1](k, a + i * a_stride, a_stride, b + j * b_stride,
+                                               b_stride, totals);
+    for (int r = 0; r < rows; ++r) {
+      const T* addend = epilogue.from(i + r, j).addend;
+      for (int s = 0; s < std::min(columns, kColumns); ++s) {
+        T product = epilogue.scale * totals[r * columns + s];
+        c[(i + r) * c_stride + j + s] = addend ? product + addend[s] : product;
+      }
+    }
+  };
+  // The larger operand is crossed once, and the smaller stays in the cache.
+  if (m <= n) {
+    for (int64_t j = 0; j < n; j += kColumns) {
+      for (int64_t i = 0; i < m; i += kRows) tile(i, j);
+    }
+  } else {
+    for (int64_t i = 0; i < m; i += kRows) {
+      for (int64_t j = 0; j < n; j += kColumns) tile(i, j);
+    }
+  }
+  if (epilogue.activation == Activation::Identity) return;
+  for (int64_t i = 0; i < m; ++i) activate(epilogue.activation, c + i * c_stride, n);
+}
+
+template void dot_gemm(int64_t, int64_t, int64_t, const float*, int64_t, const float*, int64_t,
+                       float*, int64_t, const Epilogue<float>&);
+template void dot_gemm(int64_t, int64_t, int64_t, const double*, int64_t, const double*, int64_t,
+                       double*, int64_t, const Epilogue<double>&);
+
+}  // namespace tinyflux::cpu

@@ -1,0 +1,183 @@
+// "gemm": out = activation(a @ b + addend).
+//
+// Operands   out (..., M, N), a (..., M, K), b (..., K, N), addend (..., M, N) or absent. All have
+//            the same dtype, rank and batch shape, and any strides. The addend is a bias when it
+//            is broadcast, and may be exactly `out`; nothing else may overlap `out`. K may be 0.
+// Attribute  "activation", an `Activation`.
+// Declines   every dtype but float32 and float64.
+#include "cpu/gemm/dots.h"
+#include "cpu/gemm/schedule.h"
+#include "cpu/transpose.h"
+
+namespace tinyflux::cpu {
+namespace {
+
+template <class T>
+class GemmPlan : public Plan {
+ public:
+  explicit GemmPlan(const Request& request)
+      : s_(schedule_gemm(request)),
+        activation_(Activation(request.integer("activation"))),
+        row_tasks_(ceil_div(s_.shape.m, s_.task_m)),
+        column_tasks_(ceil_div(s_.shape.n, s_.task_n)),
+        splits_(s_.splits()),
+        products_(s_.shape.batch_size()),
+        tasks_(products_ * splits_ * column_tasks_ * row_tasks_),
+        chunks_(ceil_div(tasks_, s_.tasks_per_chunk)),
+        staged_(s_.staged()),
+        // The extra line keeps the rows of a packed `a` out of each other's cache sets.
+        a_stride_(round_up(s_.block_k, kLanes<T>) | 64 / sizeof(T)) {
+    variant = s_.dots ? "dots" : splits_ > 1 ? "split" : s_.pack_b ? "packed" : "direct";
+    if (s_.pack_b) reserve<Packed>(1);
+    packed_a_ = reserve<T>(s_.pack_a ? s_.block_m * a_stride_ : 0);
+    packed_b_ = reserve<T>(s_.pack_b ? packed_size<T>(s_.block_k, s_.block_n) : 0);
+    worker_bytes_ = workspace;
+    workspace *= s_.workers;
+    if (staged_) {
+      stage_ = reserve<T>(products_ * splits_ * s_.shape.m * s_.shape.n);
+      finishing_ = Partition(products_ * s_.shape.m, s_.shape.n * (splits_ + 1), request.threads);
+    }
+  }
+
+  void run(const Launch& launch) const override {
+    for (int worker = 0; s_.pack_b && worker < s_.workers; ++worker) {
+      *scratch<Packed>(launch, worker * worker_bytes_) = {};
+    }
+    parallel_for(chunks_, s_.workers, [&](int64_t chunk, int worker) {
+      int64_t first = chunk * s_.tasks_per_chunk,
+              last = std::min(tasks_, first + s_.tasks_per_chunk);
+      for (int64_t task = first; task < last; ++task) run_task(launch, task, worker);
+    });
+    if (!staged_) return;
+    finishing_.run([&](int64_t begin, int64_t end, int) {
+      for (int64_t row = begin; row < end; ++row) finish(launch, row);
+    });
+  }
+
+ private:
+  // Which block of b a worker holds, so that its next task need not pack the same one again.
+  struct Packed {
+    const T* source = nullptr;
+    int64_t k = 0, n = 0;
+    bool operator==(const Packed&) const = default;
+  };
+
+  struct Product {
+    T* out;
+    Matrix<T> a, b, addend;
+  };
+
+  // Returns `index % count` and leaves the quotient. Small products cannot afford idle divisions.
+  static int64_t take(int64_t& index, int64_t count) {
+    if (count == 1) return 0;
+    if (index < count) return std::exchange(index, 0);
+    return std::exchange(index, index / count) % count;
+  }
+
+  Product product(const Launch& launch, int64_t index) const {
+    const GemmShape& shape = s_.shape;
+    Product p{launch.get<T>(0),
+              {launch.get<T>(shape.swapped ? 2 : 1), shape.a.row, shape.a.column},
+              {launch.get<T>(shape.swapped ? 1 : 2), shape.b.row, shape.b.column},
+              {launch.get<T>(3), shape.addend.row, shape.addend.column}};
+    for (auto axis = shape.batch.rbegin(); axis != shape.batch.rend(); ++axis) {
+      int64_t i = take(index, axis->size);
+      p.out += i * axis->out, p.a.data += i * axis->a, p.b.data += i * axis->b;
+      p.addend.data += i * axis->addend;
+    }
+    return p;
+  }
+
+  void run_task(const Launch& launch, int64_t task, int worker) const {
+    const GemmShape& shape = s_.shape;
+    const int64_t i = take(task, row_tasks_) * s_.task_m, j = take(task, column_tasks_) * s_.task_n;
+    const int64_t split = take(task, splits_), p = split * s_.task_k;
+    const Product operands = product(launch, task);
+
+    T* c = operands.out;
+    int64_t c_stride = shape.out.row;
+    Epilogue<T> epilogue{operands.addend.data, shape.addend.row, 1, activation_};
+    if (staged_) {
+      c = scratch<T>(launch, stage_) + (task * splits_ + split) * shape.m * shape.n;
+      c_stride = shape.n, epilogue = {};
+    }
+    multiply(launch, worker, std::min(s_.task_m, shape.m - i), std::min(s_.task_n, shape.n - j),
+             std::min(s_.task_k, shape.k - p), operands.a.from(i, p), operands.b.from(p, j),
+             c + i * c_stride + j, c_stride, epilogue.from(i, j));
+  }
+
+  void multiply(const Launch& launch, int worker, int64_t m, int64_t n, int64_t k, Matrix<T> a,
+                Matrix<T> b, T* c, int64_t c_stride, const Epilogue<T>& epilogue) const {
+    const size_t own = worker * worker_bytes_;
+    T* packed_a = scratch<T>(launch, own + packed_a_);
+    T* packed_b = scratch<T>(launch, own + packed_b_);
+    for (int64_t j = 0; j < n; j += s_.block_n) {
+      for (int64_t p = 0; p == 0 || p < k; p += s_.block_k) {
+        const int64_t columns = std::min(s_.block_n, n - j), depth = std::min(s_.block_k, k - p);
+        Epilogue<T> stage = p == 0 ? epilogue : Epilogue<T>{c, c_stride};
+        stage.activation = p + depth == k ? epilogue.activation : Activation::Identity;
+
+        const Matrix<T> right = b.from(p, j);
+        if (Packed wanted{right.data, depth, columns};
+            s_.pack_b && std::exchange(*scratch<Packed>(launch, own), wanted) != wanted) {
+          pack_panels(depth, columns, right, packed_b);
+        }
+        for (int64_t i = 0; i < m; i += s_.block_m) {
+          const int64_t rows = std::min(s_.block_m, m - i);
+          Matrix<T> left = a.from(i, p);
+          if (s_.pack_a) {
+            copy_matrix(rows, depth, left, packed_a, a_stride_);
+            left = {packed_a, a_stride_};
+          }
+          T* to = c + i * c_stride + j;
+          if (s_.dots) {
+            dot_gemm(rows, columns, depth, left.data, left.row_stride, right.data,
+                     right.column_stride, to, c_stride, stage.from(i, j));
+          } else if (s_.pack_b) {
+            packed_gemm(rows, columns, depth, left, packed_b, to, c_stride, stage.from(i, j));
+          } else {
+            small_gemm(rows, columns, depth, left, right.data, right.row_stride, to, c_stride,
+                       stage.from(i, j));
+          }
+        }
+      }
+    }
+  }
+
+  // Sums one row of the staged products, in a fixed order, and writes it through any strides.
+  void finish(const Launch& launch, int64_t row) const {
+    const GemmShape& shape = s_.shape;
+    const int64_t n = shape.n, i = take(row, shape.m);
+    const Product operands = product(launch, row);
+    T* __restrict sum = scratch<T>(launch, stage_) + (row * splits_ * shape.m + i) * n;
+    for (int64_t split = 1; split < splits_; ++split) {
+      for (int64_t j = 0; j < n; ++j) sum[j] += sum[split * shape.m * n + j];
+    }
+    if (shape.has_addend) {
+      for (int64_t j = 0; j < n; ++j) sum[j] += *operands.addend.from(i, j).data;
+    }
+    activate(activation_, sum, n);
+    T* to = operands.out + i * shape.out.row;
+    for (int64_t j = 0; j < n; ++j) to[j * shape.out.column] = sum[j];
+  }
+
+  const GemmSchedule s_;
+  const Activation activation_;
+  const int64_t row_tasks_, column_tasks_, splits_, products_, tasks_, chunks_;
+  const bool staged_;
+  const int64_t a_stride_;
+  size_t packed_a_ = 0, packed_b_ = 0, worker_bytes_ = 0, stage_ = 0;
+  Partition finishing_;
+};
+
+PlanPtr prepare_gemm(const Request& request) {
+  for (const Operand& operand : request.operands) {
+    if (operand.present() && operand.dtype != request[0].dtype) return nullptr;
+  }
+  return plan_for_float<GemmPlan>(request[0].dtype, request);
+}
+
+const Register gemm("gemm", prepare_gemm);
+
+}  // namespace
+}  // namespace tinyflux::cpu

@@ -1,0 +1,211 @@
+// Every way to run a product is given a rough cost in cycles, and the cheapest wins.
+#include "cpu/gemm/schedule.h"
+
+#include <optional>
+
+namespace tinyflux::cpu {
+
+GemmShape::GemmShape(const Request& request) : has_addend(request[3].present()) {
+  const int rank = request[0].ndim();
+  auto stride = [&](int operand, int axis) {
+    return request[operand].present() ? request[operand].strides[axis] : 0;
+  };
+  auto strides = [&](int operand) {
+    return Strides{stride(operand, rank - 2), stride(operand, rank - 1)};
+  };
+  m = request[0].shape[rank - 2], n = request[0].shape[rank - 1], k = request[1].shape[rank - 1];
+  itemsize = tinyflux::itemsize(request[0].dtype);
+  out = strides(0), a = strides(1), b = strides(2), addend = strides(3);
+  for (int axis = 0; axis < rank - 2; ++axis) {
+    int64_t size = request[0].shape[axis];
+    if (size == 1) continue;
+    batch.push_back({size, stride(0, axis), stride(1, axis), stride(2, axis), stride(3, axis)});
+  }
+  settle_unit_axes();
+}
+
+// The stride of an axis of size 1 is arbitrary, so it gets the one that the kernels like.
+void GemmShape::settle_unit_axes() {
+  if (m == 1) out.row = a.row = addend.row = 1;
+  if (n == 1) out.column = b.column = addend.column = 1;
+  if (k <= 1) a.column = b.row = 1;
+}
+
+GemmShape GemmShape::transposed() const {
+  GemmShape result = *this;
+  std::swap(result.m, result.n);
+  std::swap(result.a, result.b);
+  for (Strides* each : {&result.out, &result.a, &result.b, &result.addend}) {
+    std::swap(each->row, each->column);
+  }
+  for (BatchAxis& axis : result.batch) std::swap(axis.a, axis.b);
+  result.swapped = !swapped;
+  return result;
+}
+
+GemmShape GemmShape::folded() const {
+  GemmShape result = *this;
+  for (; !result.batch.empty() && result.batch.back().b == 0; result.batch.pop_back()) {
+    const BatchAxis& axis = result.batch.back();
+    if (result.m == 1) {
+      result.out.row = axis.out, result.a.row = axis.a, result.addend.row = axis.addend;
+    } else if (axis.out != result.m * result.out.row || axis.a != result.m * result.a.row ||
+               axis.addend != result.m * result.addend.row) {
+      break;
+    }
+    result.m *= axis.size;
+  }
+  return result;
+}
+
+int64_t GemmShape::batch_size() const {
+  int64_t size = 1;
+  for (const BatchAxis& axis : batch) size *= axis.size;
+  return size;
+}
+
+namespace {
+
+constexpr int64_t kFirstLevelBytes = 32 << 10;
+constexpr int64_t kChunksPerThread = 4;
+constexpr double kForkCycles = 5000;
+
+// The size of the fewest equal parts of `total` that are at most about `most`.
+int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
+  if (total <= most) return std::max<int64_t>(total, 1);
+  return round_up(ceil_div(total, ceil_div(total, most)), multiple);
+}
+
+class Scheduler {
+ public:
+  Scheduler(const GemmShape& shape, bool dots)
+      : s_{shape, dots},
+        lanes_(kVectorBytes / shape.itemsize),
+        panel_(kTileVectors * lanes_),
+        rows_(tile_rows(std::min<int64_t>(ceil_div(shape.n, lanes_), kTileVectors))) {}
+
+  // The schedule that cuts m, n and k into about so many parts.
+  const GemmSchedule& cut(int64_t m_parts, int64_t n_parts, int64_t k_parts, int threads) {
+    const GemmShape& shape = s_.shape;
+    auto part = [](int64_t total, int64_t parts, int64_t multiple) {
+      return std::max<int64_t>(std::min(total, round_up(ceil_div(total, parts), multiple)), 1);
+    };
+    s_.task_m = part(shape.m, m_parts, 2);
+    s_.task_n = part(shape.n, n_parts, s_.dots ? 4 : lanes_);
+    s_.task_k = part(shape.k, k_parts, lanes_);
+    s_.dots ? block_dots() : block_tiles();
+
+    int64_t tasks = shape.batch_size() * ceil_div(shape.m, s_.task_m) *
+                    ceil_div(shape.n, s_.task_n) * s_.splits();
+    s_.tasks_per_chunk = threads > 1 ? ceil_div(tasks, threads * kChunksPerThread) : tasks;
+    int64_t chunks = ceil_div(tasks, s_.tasks_per_chunk);
+    s_.workers = std::min<int64_t>(threads, chunks);
+
+    double tasks_each = ceil_div(chunks, s_.workers) * s_.tasks_per_chunk;
+    double task = s_.dots ? dots_cycles() : tiles_cycles();
+    bool keeps_b = shape.batch.empty() && s_.task_n == shape.n && s_.block_n == shape.n &&
+                   s_.block_k >= shape.k;
+    s_.cycles = tasks_each * task + (keeps_b ? 1 : tasks_each) * pack_b_cycles();
+    // Threads never run quite level, and the others wait for the last chunk.
+    if (s_.workers > 1) s_.cycles += kForkCycles + 0.1 * s_.tasks_per_chunk * task;
+    if (s_.staged()) s_.cycles += finish_cycles() / s_.workers + (s_.workers > 1) * kForkCycles;
+    return s_;
+  }
+
+ private:
+  void block_dots() {
+    const GemmShape& shape = s_.shape;
+    s_.pack_a = shape.a.column != 1, s_.pack_b = false;
+    s_.block_m = s_.task_m, s_.block_n = s_.task_n;
+    int64_t kept = s_.pack_a ? s_.task_m : std::min(s_.task_m, s_.task_n);
+    s_.block_k =
+        even_part(s_.task_k, std::max<int64_t>((256 << 10) / shape.itemsize / kept, 64), lanes_);
+  }
+
+  void block_tiles() {
+    const GemmShape& shape = s_.shape;
+    auto near = [&](int64_t stride) {
+      return std::abs(stride) * s_.task_k * shape.itemsize <= kFirstLevelBytes;
+    };
+    bool reused = s_.task_m > 4 * rows_;
+    bool awkward = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
+    s_.pack_b = shape.b.column != 1 || (reused && (awkward || !near(shape.b.row)));
+    s_.pack_a = shape.a.column != 1 && !near(shape.a.column) && s_.task_n > 2 * panel_;
+
+    if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
+      // A b that is used only once is streamed: a few long rows at a time.
+      s_.block_k = even_part(s_.task_k, 16, 1);
+      s_.block_n = even_part(s_.task_n, 16384 / shape.itemsize, panel_);
+    } else {
+      // A block of b lives in the second-level cache, and a tile's rows of a in the first.
+      s_.block_k = even_part(s_.task_k, shape.a.column == 1 || s_.pack_a ? 512 : 128, lanes_);
+      int64_t columns = ((kVectorBytes == 64 ? 512 : 192) << 10) / shape.itemsize / s_.block_k;
+      s_.block_n = even_part(s_.task_n, std::max(columns / panel_, int64_t{1}) * panel_, panel_);
+    }
+    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 48) : s_.task_m;
+  }
+
+  double dots_cycles() const {
+    double vectors = ceil_div(s_.task_k, lanes_), results = double(s_.task_m) * s_.task_n;
+    double reading = (s_.task_m + s_.task_n) * vectors * 2;
+    double packing = s_.pack_a ? double(s_.task_m) * s_.task_k : 0;
+    return 40 + results * (0.62 * vectors + 4 * ceil_div(s_.task_k, s_.block_k)) + reading +
+           packing;
+  }
+
+  double tiles_cycles() const {
+    double vectors = ceil_div(s_.task_n, lanes_), panels = ceil_div(s_.task_n, panel_);
+    double tiles = ceil_div(s_.task_m, rows_) * panels;
+    // A small tile waits on the latency of its sums, or on its loads.
+    double step = std::max({0.5 * s_.task_m * vectors, 4 * tiles, 0.65 * s_.task_m * panels});
+    double writing = (40 * tiles + s_.task_m * vectors) * ceil_div(s_.task_k, s_.block_k);
+    double a_vectors = double(s_.task_m) * s_.task_k / lanes_ * ceil_div(s_.task_n, s_.block_n);
+    double reading = a_vectors * (s_.shape.a.column == 1 ? 2 : 8) + vectors * s_.task_k * 2;
+    return 40 + step * s_.task_k + writing + reading;
+  }
+
+  double pack_b_cycles() const {
+    if (!s_.pack_b) return 0;
+    const auto [row, column] = s_.shape.b;
+    double per_vector = column == 1 ? 4 : row == 1 ? 8 : 1.5 * lanes_;
+    return per_vector * ceil_div(s_.task_n, lanes_) * round_up(s_.task_k, column == 1 ? 1 : lanes_);
+  }
+
+  double finish_cycles() const {
+    const GemmShape& shape = s_.shape;
+    double each = 4.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 2);
+    return 50 + double(shape.batch_size()) * shape.m * (10 + shape.n * each);
+  }
+
+  GemmSchedule s_;
+  int64_t lanes_, panel_, rows_;
+};
+
+}  // namespace
+
+GemmSchedule schedule_gemm(const Request& request) {
+  std::optional<GemmSchedule> best;
+  auto consider = [&](const GemmSchedule& schedule) {
+    if (!best || schedule.cycles < best->cycles) best = schedule;
+  };
+  const GemmShape given(request);
+  for (const GemmShape& shape : {given.folded(), given.transposed().folded()}) {
+    for (bool dots : {false, true}) {
+      if (dots && (shape.b.row != 1 || (shape.a.column != 1 && shape.m > 16))) continue;
+      Scheduler scheduler(shape, dots);
+      const GemmSchedule& alone = scheduler.cut(1, 1, 1, 1);
+      consider(alone);
+      int threads = std::min<double>(request.threads, alone.cycles / kForkCycles);
+      if (threads < 2) continue;
+      const int64_t most = ceil_div(threads * kChunksPerThread, shape.batch_size());
+      for (int64_t i = 1; i <= most; ++i) {
+        for (int64_t j = 1; i * j <= most; ++j) {
+          for (int64_t p = 1; i * j * p <= most; ++p) consider(scheduler.cut(i, j, p, threads));
+        }
+      }
+    }
+  }
+  return *best;
+}
+
+}  // namespace tinyflux::cpu
