@@ -9,76 +9,94 @@
 namespace tinyflux::cpu {
 namespace {
 
-template <class T, int Rows, int Vectors, bool Masked>
+// Hides a value's origin. The optimiser otherwise rewrites the loop below with a pointer for each
+// row and a copy for each special stride, which takes longer to set up than a short product to run.
+template <class Value>
+TINYFLUX_INLINE void conceal(Value& value) {
+  asm("" : "+r"(value));
+}
+
+template <class T, int Rows, int Vectors, bool Lanewise, bool Masked>
 TINYFLUX_INLINE void accumulate(const Tile<T>& tile, int tail, Vec<T> (&sums)[Rows][Vectors]) {
+  constexpr int lanes = kLanes<T>;
+  if (tile.length == 0) return;
   const T* rows[Rows];
-  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) rows[i] = tile.a + tile.a_rows[i];
+  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) conceal(rows[i] = tile.a + tile.a_rows[i]);
   const T* b = tile.b;
   for (int64_t segment = 0; segment < tile.segment_count; ++segment) {
-    int64_t at = tile.segments[segment];
-    for (int64_t left = tile.length; left > 0; --left, at += tile.a_step, b += tile.b_step) {
+    int64_t at = tile.segments[segment], left = tile.length;
+    do {
       Vec<T> row[Vectors];
       TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) {
-        row[j] =
-            Masked && j == Vectors - 1 ? load(b + j * kLanes<T>, tail) : load(b + j * kLanes<T>);
+        row[j] = Masked && j == Vectors - 1 ? load(b + j * lanes, tail) : load(b + j * lanes);
       }
       TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-        Vec<T> factor = splat(rows[i][at]);
-        TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * row[j];
+        TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) {
+          sums[i][j] += (Lanewise ? load(rows[i] + at + j * lanes) : splat(rows[i][at])) * row[j];
+        }
       }
-    }
+      conceal(at += tile.a_step), conceal(b += tile.b_step);
+    } while (--left);
   }
 }
 
-template <class T, int Rows, int Vectors>
+template <class T, int Rows, int Vectors, bool Lanewise>
 void microkernel(const Tile<T>& tile, int tail) {
   constexpr int lanes = kLanes<T>, last = Vectors - 1;
   Vec<T> sums[Rows][Vectors];
   auto each = [&](auto body) __attribute__((always_inline)) {
     TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-      TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) body(sums[i][j], i, j);
+      TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) body(sums[i][j]);
     }
   };
-  each([](Vec<T>& sum, int, int) { sum = Vec<T>{}; });
+  each([](Vec<T>& sum) { sum = Vec<T>{}; });
 
   // A masked load takes a slot from the multipliers, so whole vectors get a loop of their own.
-  if (tail == lanes || tile.b_padded) {
-    accumulate<T, Rows, Vectors, false>(tile, tail, sums);
+  if (Lanewise || tail == lanes || tile.b_padded) {
+    accumulate<T, Rows, Vectors, Lanewise, false>(tile, tail, sums);
   } else {
-    accumulate<T, Rows, Vectors, true>(tile, tail, sums);
+    accumulate<T, Rows, Vectors, Lanewise, true>(tile, tail, sums);
   }
 
   const auto [addend, addend_stride, scale, activation] = tile.epilogue;
-  if (scale != 1) each([scale = scale](Vec<T>& sum, int, int) { sum *= scale; });
-  if (const T* row = addend) {
-    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i, row += addend_stride) {
+  const int64_t *c_rows = tile.c_rows, c_stride = tile.c_stride;
+  T* c = tile.c;
+  if (scale != 1) each([scale = scale](Vec<T>& sum) { sum *= scale; });
+  if (addend) {
+    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
+      const T* row = addend + c_rows[i] * addend_stride;
       TINYFLUX_UNROLL for (int j = 0; j < last; ++j) sums[i][j] += load(row + j * lanes);
       sums[i][last] += load(row + last * lanes, tail);
     }
   }
-  if (activation == Activation::Relu) each([](Vec<T>& sum, int, int) { sum = sum < 0 ? 0 : sum; });
-  T* row = tile.c;
-  const int64_t c_stride = tile.c_stride;
-  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i, row += c_stride) {
+  if (activation == Activation::Relu) each([](Vec<T>& sum) { sum = sum < 0 ? 0 : sum; });
+  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
+    T* row = c + c_rows[i] * c_stride;
     TINYFLUX_UNROLL for (int j = 0; j < last; ++j) store(row + j * lanes, sums[i][j]);
     store(row + last * lanes, sums[i][last], tail);
   }
 }
 
-template <class T>
-using Microkernel = void (*)(const Tile<T>&, int tail);
-
 // Every shape of tile, at `(vectors - 1) * kMostTileRows + rows - 1`.
-template <class T, int... Index>
+template <class T, bool Lanewise, int... Index>
 constexpr auto list_microkernels(std::integer_sequence<int, Index...>) {
-  return std::array<Microkernel<T>, sizeof...(Index)>{
+  return std::array{
       microkernel<T, std::min(Index % kMostTileRows + 1, tile_rows(Index / kMostTileRows + 1)),
-                  Index / kMostTileRows + 1>...};
+                  Index / kMostTileRows + 1, Lanewise>...};
 }
 
-template <class T>
-constexpr auto kMicrokernels =
-    list_microkernels<T>(std::make_integer_sequence<int, kTileVectors * kMostTileRows>());
+template <class T, bool Lanewise>
+TINYFLUX_INLINE void dispatch(int rows, int columns, const Tile<T>& tile) {
+  constexpr int vectors = (Lanewise ? kLanewisePanel<T> : kPanel<T>) / kLanes<T>;
+  static constexpr auto kernels =
+      list_microkernels<T, Lanewise>(std::make_integer_sequence<int, vectors * kMostTileRows>());
+  unsigned whole = unsigned(columns - 1) / kLanes<T>;
+  kernels[whole * kMostTileRows + rows - 1](tile, columns - whole * kLanes<T>);
+  if (tile.epilogue.activation <= Activation::Relu) return;
+  for (int i = 0; i < rows; ++i) {
+    activate(tile.epilogue.activation, tile.c + tile.c_rows[i] * tile.c_stride, columns);
+  }
+}
 
 template <class T, class Function>
 void map_in_place(T* values, int64_t count, Function function) {
@@ -127,13 +145,12 @@ void activate(Activation activation, T* values, int64_t count) {
 
 template <class T>
 void multiply_tile(int rows, int columns, const Tile<T>& tile) {
-  unsigned whole = unsigned(columns - 1) / kLanes<T>;
-  kMicrokernels<T>[whole * kMostTileRows + rows - 1](tile, columns - whole* kLanes<T>);
-  if (tile.epilogue.activation > Activation::Relu) {
-    for (int i = 0; i < rows; ++i) {
-      activate(tile.epilogue.activation, tile.c + i * tile.c_stride, columns);
-    }
-  }
+  dispatch<T, false>(rows, columns, tile);
+}
+
+template <class T>
+void multiply_lanes(int rows, int columns, const Tile<T>& tile) {
+  dispatch<T, true>(rows, columns, tile);
 }
 
 template <class T>
@@ -191,6 +208,7 @@ void pack_panels(int64_t k, int64_t n, Matrix<T> b, T* packed) {
 #define TINYFLUX_INSTANTIATE(T)                                                                  \
   template void activate(Activation, T*, int64_t);                                               \
   template void multiply_tile(int, int, const Tile<T>&);                                         \
+  template void multiply_lanes(int, int, const Tile<T>&);                                        \
   template void small_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, int64_t, T*, int64_t, \
                            const Epilogue<T>&);                                                  \
   template void packed_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, T*, int64_t,         \

@@ -102,7 +102,7 @@ constexpr int next_tile_rows(int64_t remaining, int most) {
   return remaining >= 2 * most ? most : remaining > most ? (remaining + 1) / 2 : remaining;
 }
 
-inline constexpr int64_t kOneSegment[] = {0};
+inline constexpr int64_t kCounting[kMostTileRows] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
 
 // One tile of a product. Its depth is a list of equally long segments, which is what lets a
 // convolution read its windows in place:
@@ -115,7 +115,7 @@ struct Tile {
   const int64_t* a_rows;
   int64_t a_step;
   int64_t length;
-  const int64_t* segments = kOneSegment;
+  const int64_t* segments = kCounting;
   int64_t segment_count = 1;
 
   const T* b;
@@ -124,11 +124,23 @@ struct Tile {
 
   T* c;
   int64_t c_stride;
+  const int64_t* c_rows = kCounting;  // the row of c, and of the addend, that each row goes to
   Epilogue<T> epilogue;
 };
 
 // Needs `1 <= columns <= kPanel<T>` and `1 <= rows <= tile_rows_for<T>(columns)`.
 template <class T>
 void multiply_tile(int rows, int columns, const Tile<T>& tile);
+
+// The same, except that column j reads `a` at j further on, as a depthwise convolution does. Needs
+// `columns <= kLanewisePanel<T>`, and reads both operands up to the next whole vector.
+template <class T>
+inline constexpr int kLanewisePanel = 2 * kLanes<T>;
+template <class T>
+void multiply_lanes(int rows, int columns, const Tile<T>& tile);
+
+// How much of a core's second-level cache blocked algorithms count on. It is fixed for each
+// instruction set, so that results do not depend on the processor's model.
+inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 1 << 20 : 1 << 19;
 
 }  // namespace tinyflux::cpu

@@ -21,6 +21,14 @@ TINYFLUX_INLINE void copy_row(const T* from, int64_t count, T* to) {
   store(to, load(from, count), count);
 }
 
+// `memset` without the call.
+template <class T>
+TINYFLUX_INLINE void zero_row(T* to, int64_t count) {
+  for (; count > 0; count -= kLanes<T>, to += kLanes<T>) {
+    store(to, Vec<T>{}, count < kLanes<T> ? count : kLanes<T>);
+  }
+}
+
 // Lane i of the result is lane `Index[i]` of `a` followed by `b`.
 template <int... Index, class V>
 TINYFLUX_INLINE V shuffle(V a, V b) {
@@ -50,23 +58,27 @@ TINYFLUX_INLINE void transpose(V (&rows)[Lanes]) {
   swap_blocks<Lanes / 2>(rows, std::make_integer_sequence<int, Lanes>());
 }
 
+// Lane j of `block[i]` is `from[j * stride + i]` for i below `rows` and j below `columns`, else 0.
+template <class T>
+TINYFLUX_INLINE void load_transposed(const T* from, int64_t stride, int64_t rows, int64_t columns,
+                                     Vec<T> (&block)[kLanes<T>]) {
+  if (rows == kLanes<T> && columns == kLanes<T>) {
+    TINYFLUX_UNROLL for (int j = 0; j < kLanes<T>; ++j) block[j] = load(from + j * stride);
+  } else {
+    TINYFLUX_UNROLL for (int j = 0; j < kLanes<T>; ++j) {
+      block[j] = j < columns ? load(from + j * stride, rows) : Vec<T>{};
+    }
+  }
+  transpose(block);
+}
+
 // to[i * to_stride + j] = from[j * from_stride + i], for at most `kLanes<T>` rows and columns.
 template <class T>
 inline void transpose_block(const T* from, int64_t from_stride, T* to, int64_t to_stride,
                             int64_t rows, int64_t columns) {
-  constexpr int lanes = kLanes<T>;
-  Vec<T> block[lanes];
-  if (rows == lanes && columns == lanes) {
-    TINYFLUX_UNROLL for (int j = 0; j < lanes; ++j) block[j] = load(from + j * from_stride);
-    transpose(block);
-    TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) store(to + i * to_stride, block[i]);
-    return;
-  }
-  TINYFLUX_UNROLL for (int j = 0; j < lanes; ++j) {
-    block[j] = j < columns ? load(from + j * from_stride, rows) : Vec<T>{};
-  }
-  transpose(block);
-  TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) {
+  Vec<T> block[kLanes<T>];
+  load_transposed(from, from_stride, rows, columns, block);
+  TINYFLUX_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
     if (i < rows) store(to + i * to_stride, block[i], columns);
   }
 }

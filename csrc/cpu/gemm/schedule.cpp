@@ -139,7 +139,7 @@ class Scheduler {
     } else {
       // A block of b lives in the second-level cache, and a tile's rows of a in the first.
       s_.block_k = even_part(s_.task_k, shape.a.column == 1 || s_.pack_a ? 512 : 128, lanes_);
-      int64_t columns = ((kVectorBytes == 64 ? 512 : 192) << 10) / shape.itemsize / s_.block_k;
+      int64_t columns = (kVectorBytes == 64 ? 512 : 192 << 10) / shape.itemsize / s_.block_k;
       s_.block_n = even_part(s_.task_n, std::max(columns / panel_, int64_t{1}) * panel_, panel_);
     }
     s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 48) : s_.task_m;
