@@ -121,7 +121,7 @@ class DirectPlan : public TaskPlan {
         Division(p_.groups, p_.most_row_parts(), ceil_div(p_.columns, p_.panel),
                  {p_.multiply_cycles(), 10 * p_.weight_vectors(), p_.stage_cycles()}, conv.threads);
     const int64_t taps = std::max<int64_t>(p_.taps.used.size(), 1);
-    const int64_t weights = kCacheBytes / 2 >> 10 * 1024 / sizeof(T) / taps;
+    const int64_t weights = kCacheBytes / 2 / sizeof(T) / taps;
     const int64_t width =
         std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
     block_width_ = block_size(
@@ -132,8 +132,8 @@ class DirectPlan : public TaskPlan {
     block_depth_ = block_size(p_.depth, weights / round_up(block_width_, kLanes<T>), kLanes<T>);
 
     const int64_t pitch = p_.pitch(block_depth_, block_width_);
-    boxes_ = Boxes(p_.taps.grid, p_.taps.window, 1024,
-                   kCacheBytes / 8 >> 10 * 1024 / sizeof(T) / pitch, division_.rows);
+    boxes_ = Boxes(p_.taps.grid, p_.taps.window, 1024, kCacheBytes / 8 / sizeof(T) / pitch,
+                   division_.rows);
     division_.rows = std::min(division_.rows, boxes_.count());
     packed_ = reserve<T>(packed_size<T>(taps * block_depth_, block_width_));
     patch_ = reserve<T>(volume(p_.taps.window.extent(boxes_.largest())) * pitch);
@@ -245,7 +245,7 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
     division_ =
         Division(p_.groups, p_.most_row_parts(), ceil_div(p_.columns, p_.panel),
                  {p_.multiply_cycles(), 25 * p_.weight_vectors(), p_.stage_cycles()}, conv.threads);
-    const int64_t sums = kCacheBytes / 3 >> 10 * 1024 / sizeof(T) / conv.taps;
+    const int64_t sums = kCacheBytes / 3 / sizeof(T) / conv.taps;
     const int64_t width =
         std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
     block_width_ =
@@ -256,7 +256,7 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
     // An odd number of cache lines a pixel spreads a channel over all the cache's sets.
     pitch_ = p_.pitch(block_depth_, block_width_);
     if (constexpr int64_t line = 64 / sizeof(T); pitch_ % (2 * line) == 0) pitch_ += line;
-    const int64_t budget = kCacheBytes / 8 >> 10 * 1024 / sizeof(T);
+    const int64_t budget = kCacheBytes / 8 / sizeof(T);
     boxes_ = Boxes(p_.taps.grid, p_.taps.window, std::min<int64_t>(budget / lanes, 512),
                    budget / pitch_, division_.rows);
     division_.rows = std::min(division_.rows, boxes_.count());
