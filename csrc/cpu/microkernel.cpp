@@ -9,11 +9,14 @@
 namespace tinyflux::cpu {
 namespace {
 
-// Hides a value's origin. The optimiser otherwise rewrites the loop below with a pointer for each
-// row and a copy for each special stride, which takes longer to set up than a short product to run.
-template <class Value>
-TINYFLUX_INLINE void conceal(Value& value) {
-  asm("" : "+r"(value));
+// One step along the depth, the heart of it all: a column of a times a row of b.
+template <class V, int Rows, int Vectors, class Left, class Right>
+TINYFLUX_INLINE void add_outer_product(V (&sums)[Rows][Vectors], Left left, Right right) {
+  V row[Vectors];
+  TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) row[j] = right(j);
+  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
+    TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += left(i, j) * row[j];
+  }
 }
 
 template <class T, int Rows, int Vectors, bool Lanewise, bool Masked>
@@ -26,15 +29,14 @@ TINYFLUX_INLINE void accumulate(const Tile<T>& tile, int tail, Vec<T> (&sums)[Ro
   for (int64_t segment = 0; segment < tile.segment_count; ++segment) {
     int64_t at = tile.segments[segment], left = tile.length;
     do {
-      Vec<T> row[Vectors];
-      TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) {
-        row[j] = Masked && j == Vectors - 1 ? load(b + j * lanes, tail) : load(b + j * lanes);
-      }
-      TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-        TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) {
-          sums[i][j] += (Lanewise ? load(rows[i] + at + j * lanes) : splat(rows[i][at])) * row[j];
-        }
-      }
+      add_outer_product(
+          sums,
+          [&](int i, int j) {
+            return Lanewise ? load(rows[i] + at + j * lanes) : splat(rows[i][at]);
+          },
+          [&](int j) {
+            return Masked && j == Vectors - 1 ? load(b + j * lanes, tail) : load(b + j * lanes);
+          });
       conceal(at += tile.a_step), conceal(b += tile.b_step);
     } while (--left);
   }
@@ -77,19 +79,44 @@ void microkernel(const Tile<T>& tile, int tail) {
   }
 }
 
-// Every shape of tile, at `(vectors - 1) * kMostTileRows + rows - 1`.
-template <class T, bool Lanewise, int... Index>
-constexpr auto list_microkernels(std::integer_sequence<int, Index...>) {
-  return std::array{
-      microkernel<T, std::min(Index % kMostTileRows + 1, tile_rows(Index / kMostTileRows + 1)),
-                  Index / kMostTileRows + 1, Lanewise>...};
+template <class T, int Rows, int Vectors, int RowStride>
+void dense_microkernel(int64_t k, const T* a, int64_t a_step, const T* b, T* c, bool add) {
+  constexpr int lanes = kLanes<T>;
+  Vec<T> sums[Rows][Vectors];
+  auto each = [&](auto body) __attribute__((always_inline)) {
+    TINYFLUX_UNROLL for (int i = 0; i < Rows * Vectors; ++i)
+        body(sums[i / Vectors][i % Vectors], c + i * lanes);
+  };
+  if (add) {
+    each([](Vec<T>& sum, T* at) { sum = load(at); });
+  } else {
+    each([](Vec<T>& sum, T*) { sum = Vec<T>{}; });
+  }
+  const T* end = b + k * Vectors * lanes;
+  do {
+    add_outer_product(
+        sums, [&](int i, int) { return splat(a[i * RowStride]); },
+        [&](int j) { return load(b + j * lanes); });
+    conceal(a += a_step), conceal(b += Vectors * lanes);
+  } while (b != end);
+  each([](Vec<T>& sum, T* at) { store(at, sum); });
+}
+
+// `kernel<rows, vectors>()` for every shape of tile, at `(vectors - 1) * kMostTileRows + rows - 1`.
+template <int MostVectors, class Kernel>
+constexpr auto list_kernels(Kernel kernel) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    constexpr int most = kMostTileRows;
+    return std::array{kernel.template operator()<std::min(I % most + 1, tile_rows(I / most + 1)),
+                                                 I / most + 1>()...};
+  }(std::make_integer_sequence<int, MostVectors * kMostTileRows>());
 }
 
 template <class T, bool Lanewise>
 TINYFLUX_INLINE void dispatch(int rows, int columns, const Tile<T>& tile) {
   constexpr int vectors = (Lanewise ? kLanewisePanel<T> : kPanel<T>) / kLanes<T>;
-  static constexpr auto kernels =
-      list_microkernels<T, Lanewise>(std::make_integer_sequence<int, vectors * kMostTileRows>());
+  static constexpr auto kernels = list_kernels<vectors>(
+      []<int Rows, int Vectors>() { return microkernel<T, Rows, Vectors, Lanewise>; });
   unsigned whole = unsigned(columns - 1) / kLanes<T>;
   kernels[whole * kMostTileRows + rows - 1](tile, columns - whole * kLanes<T>);
   if (tile.epilogue.activation <= Activation::Relu) return;
@@ -153,6 +180,13 @@ void multiply_lanes(int rows, int columns, const Tile<T>& tile) {
   dispatch<T, true>(rows, columns, tile);
 }
 
+template <class T, int RowStride>
+DenseTile<T> dense_tile(int rows, int vectors) {
+  static constexpr auto kernels = list_kernels<kTileVectors>(
+      []<int Rows, int Vectors>() { return dense_microkernel<T, Rows, Vectors, RowStride>; });
+  return kernels[(vectors - 1) * kMostTileRows + rows - 1];
+}
+
 template <class T>
 void small_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride, T* c,
                 int64_t c_stride, const Epilogue<T>& epilogue) {
@@ -209,6 +243,8 @@ void pack_panels(int64_t k, int64_t n, Matrix<T> b, T* packed) {
   template void activate(Activation, T*, int64_t);                                               \
   template void multiply_tile(int, int, const Tile<T>&);                                         \
   template void multiply_lanes(int, int, const Tile<T>&);                                        \
+  template DenseTile<T> dense_tile<T, 1>(int, int);                                              \
+  template DenseTile<T> dense_tile<T, kDenseDepth>(int, int);                                    \
   template void small_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, int64_t, T*, int64_t, \
                            const Epilogue<T>&);                                                  \
   template void packed_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, T*, int64_t,         \

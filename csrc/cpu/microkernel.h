@@ -139,6 +139,15 @@ inline constexpr int kLanewisePanel = 2 * kLanes<T>;
 template <class T>
 void multiply_lanes(int rows, int columns, const Tile<T>& tile);
 
+// The kernel for a tile of dense operands, which costs next to nothing to start: c (rows, vectors)
+// = a @ b (k, vectors), plus c if `add`. Needs k > 0. `RowStride`, that of a, is 1 or
+// `kDenseDepth`.
+template <class T>
+using DenseTile = void (*)(int64_t k, const T* a, int64_t a_step, const T* b, T* c, bool add);
+inline constexpr int kDenseDepth = 64;
+template <class T, int RowStride>
+DenseTile<T> dense_tile(int rows, int vectors);
+
 // How much of a core's second-level cache blocked algorithms count on. It is fixed for each
 // instruction set, so that results do not depend on the processor's model.
 inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 1 << 20 : 1 << 19;

@@ -10,12 +10,19 @@
 
 namespace tinyflux::cpu {
 
+// Hides a value's origin. The optimiser otherwise rewrites a loop with an offset for each of its
+// addresses and a copy for each special stride, which spills registers and is slow to start.
+template <class Value>
+TINYFLUX_INLINE void conceal(Value& value) {
+  asm("" : "+r"(value));
+}
+
 // `memcpy` without the call, for rows a few vectors long.
 template <class T>
 TINYFLUX_INLINE void copy_row(const T* from, int64_t count, T* to) {
   for (; count > kLanes<T>; count -= kLanes<T>, from += kLanes<T>, to += kLanes<T>) {
     Vec<T> value = load(from);
-    asm("" : "+r"(from));  // Keeps the compiler from turning the loop back into a call.
+    conceal(from);
     store(to, value);
   }
   store(to, load(from, count), count);

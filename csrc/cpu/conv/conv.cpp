@@ -38,7 +38,8 @@ PlanPtr plan_as_gemm(const Request& request, const Convolution& conv) {
   const bool empty = request[1].size() == 0 || request[2].size() == 0;
   const bool pointwise = conv.taps == 1 && conv.stride == Point{1, 1, 1, 1} &&
                          conv.pad == Point{} && source.size == target.size;
-  if (!empty && (!pointwise || (conv.groups > 1 && std::min(conv.inputs, conv.outputs) == 1)))
+  if (!empty &&
+      (!pointwise || (conv.groups > 1 && std::min(conv.inputs, conv.outputs) < conv.lanes())))
     return nullptr;
 
   const Attributes attributes{{"activation", {int64_t(conv.activation)}}};
@@ -70,15 +71,37 @@ PlanPtr plan_as_gemm(const Request& request, const Convolution& conv) {
   return tinyflux_cpu_library.find("gemm")(product);
 }
 
+PlanPtr plan_convolution(const Convolution& conv) {
+  const int64_t lanes = conv.lanes();
+  if (conv.is_depthwise()) return plan_direct(conv);
+
+  // Small groups share a vector.
+  for (int64_t count = lanes / (conv.target().channels / conv.groups); count > 1; --count) {
+    if (conv.groups % count == 0) return plan_merged(conv, count, plan_convolution);
+  }
+
+  // Winograd's weight gradient has its vectors along the inputs, and the direct one along the
+  // outputs. Where those are few, the other side does better.
+  const bool can_mirror = conv.pass == Pass::WeightGradient && conv.stride == Point{1, 1, 1, 1};
+  if (winograd_wins(conv)) {
+    const bool narrow = conv.inputs <= lanes && conv.outputs > conv.inputs;
+    return can_mirror && narrow ? plan_mirrored(conv, plan_winograd) : plan_winograd(conv);
+  }
+  auto filled = [&](int64_t count) { return double(count) / round_up(count, lanes); };
+  const bool narrow = conv.outputs < lanes && filled(conv.inputs) > 1.5 * filled(conv.outputs);
+  return can_mirror && narrow ? plan_mirrored(conv, plan_direct) : plan_direct(conv);
+}
+
 template <Pass pass>
 PlanPtr prepare(const Request& request) {
   for (const Operand& operand : request.operands) {
     if (operand.present() && operand.dtype != request[0].dtype) return nullptr;
   }
+  if (request[0].dtype < DType::Float32) return nullptr;
   const Convolution conv(request, pass);
   if (!has_layouts(request, conv)) return nullptr;
-  if (PlanPtr plan = plan_as_gemm(request, conv)) return plan;
-  return winograd_applies(conv) && winograd_wins(conv) ? plan_winograd(conv) : plan_direct(conv);
+  PlanPtr plan = plan_as_gemm(request, conv);
+  return plan ? std::move(plan) : plan_convolution(conv);
 }
 
 const Register forward("conv_forward", prepare<Pass::Forward>);
@@ -86,4 +109,5 @@ const Register input_gradient("conv_input_gradient", prepare<Pass::InputGradient
 const Register weight_gradient("conv_weight_gradient", prepare<Pass::WeightGradient>);
 
 }  // namespace
+
 }  // namespace tinyflux::cpu

@@ -34,7 +34,7 @@ struct Products {
         depth(source.channels / groups),
         columns(target.channels / groups),
         fan(columns),
-        lanewise(groups > 1 && (depth == 1 || columns == 1) && columns < kLanes<T>),
+        lanewise(conv.is_depthwise()),
         panel(lanewise ? kLanewisePanel<T> : kPanel<T>) {
     if (!lanewise) return;
     if (columns == 1) weight.column = weight.group;
@@ -67,9 +67,38 @@ struct Products {
     return {stride, lanewise ? lanes : 1};
   }
 
+  void expect_source(Lookahead& ahead, const T* data, const Box& box, const Block& block) const {
+    data += (block.group * depth + block.channel) * source.channel_stride;
+    expect_patch(ahead, data, source, taps.window, box, block.depth);
+  }
+
+  void expect_target(Lookahead& ahead, const T* data, const Box& box, const Block& block) const {
+    data += (block.group * columns + block.column) * target.channel_stride;
+    expect_patch(ahead, data, target, Window{taps.target_step, taps.target_step}, box, block.width);
+  }
+
+  int64_t steps_to_multiply(int64_t rows, int64_t width) const {
+    return ceil_div(rows, tile_rows_for<T>(std::min(width, panel))) * ceil_div(width, panel);
+  }
+
+  // Lists the patch offset and the target pixel of each of a phase's pixels in a box, and counts
+  // them.
+  int64_t list_rows(const Phase& phase, const Box& box, const Point& patch_stride, int64_t* a_rows,
+                    int64_t* c_rows) const {
+    const Point pixel = dense_strides(target.size, 1), step = pixel * taps.target_step;
+    Point size = box.size;
+    for (int i = 0; i < kAxes; ++i) {
+      int64_t last = (box.begin[i] + size[i] - 1) * taps.target_step[i] + phase.remainder[i];
+      size[i] -= last >= target.size[i];
+    }
+    list_offsets(size, patch_stride * taps.window.step, 0, a_rows);
+    list_offsets(size, step, dot(box.begin, step) + dot(phase.remainder, pixel), c_rows);
+    return volume(size);
+  }
+
   // Multiplies `rows` rows, which `tile` lists, by `width` columns packed `height` deep.
-  void multiply(const Tile<T>& whole, int64_t rows, int64_t width, int64_t height,
-                int64_t skipped) const {
+  void multiply(const Tile<T>& whole, int64_t rows, int64_t width, int64_t height, int64_t skipped,
+                Lookahead& ahead) const {
     const int most = tile_rows_for<T>(std::min(width, panel));
     Tile<T> tile = whole;
     tile.b_padded = true;
@@ -82,6 +111,7 @@ struct Products {
         tile.b = whole.b + j * height + skipped * tile.b_step;
         tile.c = whole.c + j, tile.epilogue = whole.epilogue.from(0, j);
         if (lanewise) tile.a = whole.a + j;
+        ahead.step();
         lanewise ? multiply_lanes(count, part, tile) : multiply_tile(count, part, tile);
       }
     }
@@ -126,7 +156,7 @@ class DirectPlan : public TaskPlan {
         std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
     block_width_ = block_size(
         width,
-        p_.lanewise ? 128
+        p_.lanewise ? 256
                     : std::max(weights / p_.depth, std::min<int64_t>(4 * p_.panel, weights / 16)),
         p_.panel);
     block_depth_ = block_size(p_.depth, weights / round_up(block_width_, kLanes<T>), kLanes<T>);
@@ -154,7 +184,17 @@ class DirectPlan : public TaskPlan {
         const Block block{task / division_.columns, j, std::min(block_width_, columns.end - j), c,
                           std::min(block_depth_, p_.depth - c)};
         pack(own.get<T>(2) + p_.weight_offset(block), block, scratch<T>(own, packed_));
-        for (int64_t box = boxes.begin; box < boxes.end; ++box) convolve(own, block, boxes_[box]);
+        for (int64_t index = boxes.begin; index < boxes.end; ++index) {
+          const Box box = boxes_[index];
+          Lookahead ahead;
+          if (index + 1 < boxes.end && !p_.lanewise) {
+            p_.expect_source(ahead, own.get<T>(1), boxes_[index + 1], block);
+            p_.expect_target(ahead, own.get<T>(0), boxes_[index + 1], block);
+          }
+          ahead.spread_over(p_.taps.phases.size() *
+                            p_.steps_to_multiply(volume(box.size), block.width));
+          convolve(own, block, box, ahead);
+        }
       }
     }
   }
@@ -193,7 +233,7 @@ class DirectPlan : public TaskPlan {
     }
   }
 
-  void convolve(const Launch& own, const Block& block, const Box& box) const {
+  void convolve(const Launch& own, const Block& block, const Box& box, Lookahead& ahead) const {
     const Taps& taps = p_.taps;
     const Patch patch = p_.stage(own.get<T>(1), box, block, p_.pitch(block.depth, block.width),
                                  scratch<T>(own, patch_), scratch<int64_t>(own, map_));
@@ -209,21 +249,14 @@ class DirectPlan : public TaskPlan {
                                        : Epilogue<T>{tile.c, tile.c_stride};
     if (block.channel + block.depth == p_.depth) tile.epilogue.activation = activation_;
 
-    const Point pixel = dense_strides(p_.target.size, 1), step = pixel * taps.target_step;
     for (const Phase& phase : taps.phases) {
-      Point size = box.size;
-      for (int i = 0; i < kAxes; ++i) {
-        int64_t last = (box.begin[i] + size[i] - 1) * taps.target_step[i] + phase.remainder[i];
-        size[i] -= last >= p_.target.size[i];
-      }
-      list_offsets(size, patch.stride * taps.window.step, 0, a_rows);
-      list_offsets(size, step, dot(box.begin, step) + dot(phase.remainder, pixel), c_rows);
+      const int64_t rows = p_.list_rows(phase, box, patch.stride, a_rows, c_rows);
       tile.length = phase.run * block.depth, tile.segment_count = phase.offsets.size() / phase.run;
       for (int64_t i = 0; i < tile.segment_count; ++i) {
         segments[i] = dot(phase.offsets[i * phase.run], patch.stride);
       }
-      p_.multiply(tile, volume(size), block.width, taps.used.size() * block.depth,
-                  phase.first_slot * block.depth);
+      p_.multiply(tile, rows, block.width, taps.used.size() * block.depth,
+                  phase.first_slot * block.depth, ahead);
     }
   }
 
@@ -234,6 +267,102 @@ class DirectPlan : public TaskPlan {
   Boxes boxes_;
   int64_t block_width_, block_depth_;
   size_t packed_, patch_, a_rows_, c_rows_, segments_, map_;
+};
+
+// The same two passes for a target with a few channels, which would leave most of a vector empty.
+// Every source pixel is first multiplied by all the taps, with vectors along (tap, channel), and
+// then each target pixel sums its own entries.
+template <class T>
+class NarrowPlan : public TaskPlan {
+ public:
+  static double cycles(const Products<T>& p) {
+    const double taps = p.taps.used.size(), vectors = ceil_div(taps * p.columns, kLanes<T>);
+    const double halo = 1.5;
+    return p.groups *
+           (halo * volume(p.taps.window.extent(p.taps.grid)) * vectors * (0.6 * p.depth + 4) +
+            volume(p.taps.grid) * (taps + 8) + 3 * taps * p.columns * p.depth);
+  }
+
+  explicit NarrowPlan(const Convolution& conv)
+      : p_(conv),
+        activation_(conv.activation),
+        addend_stride_(conv.addend_stride),
+        width_(p_.taps.used.size() * p_.columns),
+        pitch_(round_up(width_, kLanes<T>)) {
+    variant = "narrow";
+    const Division division(p_.groups, p_.most_row_parts(), 1,
+                            {cycles(p_), 3.0 * conv.weight_size(), 0}, conv.threads);
+    boxes_ = Boxes(p_.taps.grid, p_.taps.window, 4096,
+                   kCacheBytes / 2 / sizeof(T) / (pitch_ + p_.depth), division.rows);
+    parts_ = std::min(division.rows, boxes_.count());
+    const int64_t pixels = volume(p_.taps.window.extent(boxes_.largest()));
+    weights_ = reserve<T>(p_.depth * pitch_);
+    patch_ = reserve<T>(pixels * p_.depth);
+    products_ = reserve<T>(pixels * pitch_ + kLanes<T>);
+    a_rows_ = reserve<int64_t>(volume(boxes_.largest()));
+    c_rows_ = reserve<int64_t>(volume(boxes_.largest()));
+    segments_ = reserve<int64_t>(conv.taps);
+    set_tasks(p_.groups * parts_, division.workers);
+  }
+
+ private:
+  void run_task(const Launch& own, int64_t task, const Launch&) const override {
+    const Span boxes = share(boxes_.count(), parts_, task % parts_);
+    const Block block{task / parts_, 0, p_.columns, 0, p_.depth};
+    T *weights = scratch<T>(own, weights_), *patch = scratch<T>(own, patch_),
+      *products = scratch<T>(own, products_);
+    int64_t *a_rows = scratch<int64_t>(own, a_rows_), *c_rows = scratch<int64_t>(own, c_rows_);
+    int64_t* segments = scratch<int64_t>(own, segments_);
+    pack(own.get<T>(2) + p_.weight_offset(block), weights);
+
+    const Vec<T> ones = splat(T(1));
+    Tile<T> sum;
+    sum.a = products, sum.a_step = 0, sum.length = 1, sum.segments = segments;
+    sum.b = reinterpret_cast<const T*>(&ones), sum.b_step = 0;
+    sum.c = own.get<T>(0) + block.group * p_.columns, sum.c_stride = p_.target.channels;
+    sum.epilogue = Epilogue<T>{own.get<T>(3), addend_stride_, 1, activation_}.from(
+        0, block.group * p_.columns);
+    for (int64_t index = boxes.begin; index < boxes.end; ++index) {
+      const Box box = boxes_[index];
+      const Point extent = p_.taps.window.extent(box.size), stride = dense_strides(extent, pitch_);
+      p_.stage(own.get<T>(1), box, block, p_.depth, patch, nullptr);
+      packed_gemm(volume(extent), pitch_, p_.depth, Matrix<T>{patch, p_.depth}, weights, products,
+                  pitch_);
+      for (const Phase& phase : p_.taps.phases) {
+        const int64_t rows = p_.list_rows(phase, box, stride, a_rows, c_rows);
+        sum.segment_count = phase.offsets.size();
+        for (int64_t i = 0; i < sum.segment_count; ++i) {
+          segments[i] = dot(phase.offsets[i], stride) + (phase.first_slot + i) * p_.columns;
+        }
+        for (int64_t i = 0; i < rows; i += tile_rows(1)) {
+          sum.a_rows = a_rows + i, sum.c_rows = c_rows + i;
+          multiply_lanes(std::min<int64_t>(tile_rows(1), rows - i), p_.columns, sum);
+        }
+      }
+    }
+  }
+
+  // As `pack_panels` would the matrix with a row for each source channel.
+  void pack(const T* weights, T* packed) const {
+    for (int64_t first = 0; first < pitch_; first += kPanel<T>) {
+      const int64_t count = std::min<int64_t>(kPanel<T>, pitch_ - first);
+      int64_t offsets[kPanel<T>];
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t column = std::min(first + j, width_ - 1);
+        offsets[j] = p_.taps.used[column / p_.columns] + column % p_.columns * p_.weight.column;
+      }
+      for (int64_t c = 0; c < p_.depth; ++c) {
+        for (int64_t j = 0; j < count; ++j) *packed++ = weights[c * p_.weight.depth + offsets[j]];
+      }
+    }
+  }
+
+  const Products<T> p_;
+  const Activation activation_;
+  const int64_t addend_stride_, width_, pitch_;
+  Boxes boxes_;
+  int64_t parts_;
+  size_t weights_, patch_, products_, a_rows_, c_rows_, segments_;
 };
 
 // The weight gradient. Rows are taps and channels, and the depth is pixels.
@@ -249,7 +378,7 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
     const int64_t width =
         std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
     block_width_ =
-        block_size(width, p_.lanewise ? 128 : std::min<int64_t>(4 * p_.panel, sums / 16), p_.panel);
+        block_size(width, p_.lanewise ? 256 : std::min<int64_t>(2 * p_.panel, sums / 16), p_.panel);
     const int64_t lanes = round_up(block_width_, kLanes<T>);
     block_depth_ = block_size(p_.depth, sums / lanes, kLanes<T>);
 
@@ -261,6 +390,8 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
                    budget / pitch_, division_.rows);
     division_.rows = std::min(division_.rows, boxes_.count());
     const int64_t rows = conv.taps * block_depth_, pixels = volume(boxes_.largest());
+    already_packed_ = p_.target.is_channels_last() && p_.target.channels == lanes &&
+                      block_width_ == lanes && lanes <= p_.panel && boxes_.are_contiguous();
     sums_ = this->template reserve<T>(rows * lanes);
     packed_ = this->template reserve<T>(pixels * lanes);
     patch_ = this->template reserve<T>(volume(p_.taps.window.extent(boxes_.largest())) * pitch_);
@@ -290,21 +421,31 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
         } else {
           zero_row(sums, rows * stride);
         }
-        for (int64_t box = boxes.begin; box < boxes.end; ++box) add_box(own, block, boxes_[box]);
+        for (int64_t index = boxes.begin; index < boxes.end; ++index) {
+          Lookahead ahead;
+          if (index + 1 < boxes.end && !p_.lanewise) {
+            p_.expect_source(ahead, own.get<T>(2), boxes_[index + 1], block);
+            if (!already_packed_) p_.expect_target(ahead, own.get<T>(1), boxes_[index + 1], block);
+          }
+          if (index + 1 == boxes.end) ahead.add(result, block.width, p_.weight.column, rows);
+          ahead.spread_over(p_.steps_to_multiply(rows, block.width));
+          add_box(own, block, boxes_[index], ahead);
+        }
         copy_matrix(block.width, rows, Matrix<T>{sums, 1, stride}, result, p_.weight.column);
       }
     }
   }
 
-  void add_box(const Launch& own, const Block& block, const Box& box) const {
+  void add_box(const Launch& own, const Block& block, const Box& box, Lookahead& ahead) const {
     auto indices = [&](size_t start) { return Plan::scratch<int64_t>(own, start); };
     T *patch_data = Plan::scratch<T>(own, patch_), *packed = Plan::scratch<T>(own, packed_);
     const Patch patch = p_.stage(own.get<T>(2), box, block, pitch_, patch_data, indices(map_));
     const int64_t pixels = volume(box.size), column = block.group * p_.columns + block.column;
-    for (int64_t j = 0; j < block.width; j += p_.panel) {
+    const T* gradient = own.get<T>(1) + column * p_.target.channel_stride;
+    for (int64_t j = 0; !already_packed_ && j < block.width; j += p_.panel) {
       const int64_t width = std::min(p_.panel, block.width - j);
-      copy_patch(own.get<T>(1) + (column + j) * p_.target.channel_stride, p_.target, Window{}, box,
-                 width, round_up(width, kLanes<T>), packed + j * pixels);
+      copy_patch(gradient + j * p_.target.channel_stride, p_.target, Window{}, box, width,
+                 round_up(width, kLanes<T>), packed + j * pixels);
     }
 
     // A tile takes adjacent channels of one tap, and writes them to their rows in the weight's
@@ -322,27 +463,37 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
     list_offsets({box.size[0], box.size[1], box.size[2], 1}, step, 0, indices(segments_));
 
     Tile<T> tile;
-    tile.a = patch_data, tile.a_rows = a_rows, tile.a_step = step[3], tile.b = packed;
+    tile.a = patch_data, tile.a_rows = a_rows, tile.a_step = step[3],
+    tile.b = already_packed_ ? gradient + dot(box.begin, p_.target.stride) : packed;
     tile.segments = indices(segments_), tile.length = box.size[3];
     tile.segment_count = pixels / box.size[3];
     tile.c = Plan::scratch<T>(own, sums_), tile.c_rows = c_rows;
     tile.c_stride = round_up(block.width, kLanes<T>), tile.epilogue = {tile.c, tile.c_stride};
-    p_.multiply(tile, rows, block.width, pixels, 0);
+    p_.multiply(tile, rows, block.width, pixels, 0, ahead);
   }
 
   const Products<T> p_;
   Division division_;
   Boxes boxes_;
   int64_t block_width_, block_depth_, pitch_;
+  bool already_packed_;  // whether a box of the output gradient is a panel as it lies
   size_t sums_, packed_, patch_, a_rows_, c_rows_, segments_, map_;
 };
+
+template <class T>
+PlanPtr plan_for(const Convolution& conv) {
+  if (conv.pass == Pass::WeightGradient) return std::make_unique<DirectGradientPlan<T>>(conv);
+  const Products<T> p(conv);
+  const bool narrow = !p.lanewise && p.columns < kLanes<T> && !p.taps.used.empty() &&
+                      NarrowPlan<T>::cycles(p) < p.multiply_cycles();
+  if (narrow) return std::make_unique<NarrowPlan<T>>(conv);
+  return std::make_unique<DirectPlan<T>>(conv);
+}
 
 }  // namespace
 
 PlanPtr plan_direct(const Convolution& conv) {
-  if (conv.pass == Pass::WeightGradient)
-    return plan_for_float<DirectGradientPlan>(conv.dtype, conv);
-  return plan_for_float<DirectPlan>(conv.dtype, conv);
+  return conv.dtype == DType::Float32 ? plan_for<float>(conv) : plan_for<double>(conv);
 }
 
 }  // namespace tinyflux::cpu

@@ -19,6 +19,27 @@ Point attribute(const Request& request, const char* name, int64_t neutral) {
   return spatial(values.data(), values.data() + values.size(), neutral, neutral);
 }
 
+// The part of a patch that is inside the images.
+struct Overlap {
+  Overlap(const Images& images, const Window& window, const Box& box)
+      : extent(window.extent(box.size)), stride(images.stride * window.skip) {
+    for (int i = 0; i < kAxes; ++i) {
+      const int64_t skip = window.skip[i],
+                    first = window.first[i] + box.begin[i] * window.step[i] * skip;
+      auto reaching = [&](int64_t pixel) {
+        return skip == 1 ? pixel - first : ceil_div(pixel - first, skip);
+      };
+      low[i] = std::clamp<int64_t>(reaching(0), 0, extent[i]);
+      size[i] = std::clamp<int64_t>(reaching(images.size[i]), low[i], extent[i]) - low[i];
+      origin += (first + low[i] * skip) * images.stride[i];
+    }
+  }
+
+  Point extent, stride;  // the patch's size, and the distances between its pixels in the images
+  Point low, size;
+  int64_t origin = 0;  // of pixel `low` in the images
+};
+
 }  // namespace
 
 void list_offsets(const Point& size, const Point& stride, int64_t origin, int64_t* offsets) {
@@ -109,6 +130,13 @@ Point Boxes::largest() const {
   return size;
 }
 
+bool Boxes::are_contiguous() const {
+  int axis = 0;
+  while (axis < kAxes - 1 && counts_[axis] == grid_[axis]) ++axis;
+  return std::all_of(counts_.begin() + axis + 1, counts_.end(),
+                     [](int64_t count) { return count == 1; });
+}
+
 Box Boxes::operator[](int64_t index) const {
   Box box;
   for (int i = kAxes - 1; i >= 0; index /= counts_[i--]) {
@@ -121,46 +149,57 @@ Box Boxes::operator[](int64_t index) const {
 template <class T>
 void copy_patch(const T* data, const Images& images, const Window& window, const Box& box,
                 int64_t channels, int64_t pitch, T* patch, const int64_t* map) {
-  const Point extent = window.extent(box.size), stride = images.stride * window.skip;
-  Point low, high;  // the part of the patch that is inside the images
-  int64_t origin = 0;
-  for (int i = 0; i < kAxes; ++i) {
-    const int64_t skip = window.skip[i],
-                  first = window.first[i] + box.begin[i] * window.step[i] * skip;
-    low[i] = std::clamp<int64_t>(ceil_div(-first, skip), 0, extent[i]);
-    high[i] = std::clamp<int64_t>(ceil_div(images.size[i] - first, skip), low[i], extent[i]);
-    origin += first * images.stride[i];
-  }
-  const int64_t width = high[3] - low[3], row_size = extent[3] * pitch;
-  const bool contiguous = images.channel_stride == 1 && stride[3] == channels && pitch == channels;
+  const Overlap overlap(images, window, box);
+  const Point patch_stride = dense_strides(overlap.extent, pitch);
+  const int64_t width = overlap.size[3], step = overlap.stride[3];
+  const int64_t size = overlap.extent[0] * patch_stride[0];
+  const bool contiguous = images.channel_stride == 1 && step == channels && pitch == channels;
+  T* written = patch;
   // Lanes past the last channel are computed on, and whatever they held might be slow denormals.
-  const bool spare_lanes = pitch > channels && channels % kLanes<T> != 0;
+  if (width == 0 || (pitch > channels && channels % kLanes<T> != 0))
+    zero_row(patch, size), written += size;
+  if (width == 0) return;
 
-  for_each_point({extent[0], extent[1], extent[2], 1}, [&](Point at) {
-    T* row = std::exchange(patch, patch + row_size);
-    bool inside = width > 0;
-    for (int i = 0; i < kAxes - 1; ++i) inside &= low[i] <= at[i] && at[i] < high[i];
-    if (!inside || spare_lanes) zero_row(row, row_size);
-    if (!inside) return;
-    at[3] = low[3];
-    const T* from = data + (origin + dot(at, stride));
-    T* to = row + low[3] * pitch;
-    zero_row(row, to - row);
+  T* const first = patch + dot(overlap.low, patch_stride);
+  for_each_point({overlap.size[0], overlap.size[1], overlap.size[2], 1}, [&](const Point& row) {
+    const T* from = data + overlap.origin + dot(row, overlap.stride);
+    T* to = first + dot(row, patch_stride);
+    zero_row(written, to - written);
+    written = std::max(written, to + width * pitch);
     if (map) {
       for (int64_t w = 0; w < width; ++w) {
         for (int64_t c = 0; c < channels; ++c) {
-          to[w * pitch + c] = from[w * stride[3] + map[c] * images.channel_stride];
+          to[w * pitch + c] = from[w * step + map[c] * images.channel_stride];
         }
       }
     } else if (contiguous) {
       copy_row(from, width * channels, to);
     } else {
-      copy_matrix(width, channels, Matrix<T>{from, stride[3], images.channel_stride}, to, pitch);
+      copy_matrix(width, channels, Matrix<T>{from, step, images.channel_stride}, to, pitch);
     }
-    zero_row(row + high[3] * pitch, row_size - high[3] * pitch);
+  });
+  zero_row(written, patch + size - written);
+}
+
+template <class T>
+void expect_patch(Lookahead& ahead, const T* data, const Images& images, const Window& window,
+                  const Box& box, int64_t channels) {
+  const Overlap overlap(images, window, box);
+  Point size = overlap.size;
+  const int64_t step = overlap.stride[3];
+  for (int i = 2; i >= 0 && (size[i] == 1 || overlap.stride[i] == size[3] * step); --i) {
+    size[3] *= std::exchange(size[i], 1);
+  }
+  for_each_point({size[0], size[1], size[2], 1}, [&](const Point& row) {
+    ahead.add(data + overlap.origin + dot(row, overlap.stride), size[3], step, channels,
+              images.channel_stride);
   });
 }
 
+template void expect_patch(Lookahead&, const float*, const Images&, const Window&, const Box&,
+                           int64_t);
+template void expect_patch(Lookahead&, const double*, const Images&, const Window&, const Box&,
+                           int64_t);
 template void copy_patch(const float*, const Images&, const Window&, const Box&, int64_t, int64_t,
                          float*, const int64_t*);
 template void copy_patch(const double*, const Images&, const Window&, const Box&, int64_t, int64_t,

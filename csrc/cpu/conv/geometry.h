@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 
+#include "cpu/lookahead.h"
 #include "cpu/microkernel.h"
 
 namespace tinyflux::cpu {
@@ -61,6 +62,11 @@ struct Convolution {
   const Images& source() const { return pass == Pass::InputGradient ? output : input; }
   const Images& target() const { return pass == Pass::InputGradient ? input : output; }
   int64_t weight_size() const { return output.channels * inputs * taps; }
+  int64_t lanes() const { return kVectorBytes / itemsize(dtype); }
+  // Whether each of several groups has one source or one target channel, and few of the other.
+  bool is_depthwise() const {
+    return groups > 1 && std::min(inputs, outputs) == 1 && std::max(inputs, outputs) <= 4;
+  }
 
   Pass pass;
   DType dtype;
@@ -97,6 +103,7 @@ class Boxes {
 
   int64_t count() const { return volume(counts_); }
   Point largest() const;
+  bool are_contiguous() const;  // whether each is a range of the grid in row-major order
   Box operator[](int64_t index) const;
 
  private:
@@ -108,6 +115,11 @@ class Boxes {
 template <class T>
 void copy_patch(const T* data, const Images& images, const Window& window, const Box& box,
                 int64_t channels, int64_t pitch, T* patch, const int64_t* map = nullptr);
+
+// Lists what `copy_patch` would read.
+template <class T>
+void expect_patch(Lookahead& ahead, const T* data, const Images& images, const Window& window,
+                  const Box& box, int64_t channels);
 
 // The part of `total` that the `index`th of `parts` nearly equal shares has, in whole `unit`s.
 Span share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1);

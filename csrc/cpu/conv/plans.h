@@ -5,11 +5,20 @@
 
 namespace tinyflux::cpu {
 
-// Each covers all three passes. The second needs `winograd_applies`.
+using Planner = PlanPtr (*)(const Convolution&);
+
+// Any convolution that has something to sum.
 PlanPtr plan_direct(const Convolution& conv);
+
+// A 3x3 kernel with neither stride nor dilation.
 PlanPtr plan_winograd(const Convolution& conv);
-bool winograd_applies(const Convolution& conv);
 bool winograd_wins(const Convolution& conv);
+
+// Takes `count` groups at a time as one, with a block-diagonal weight.
+PlanPtr plan_merged(const Convolution& conv, int64_t count, Planner planner);
+
+// A weight gradient without stride, its two images having changed places.
+PlanPtr plan_mirrored(const Convolution& conv, Planner planner);
 
 // Where the weight that joins source channel `depth` of a group to its target channel `column` is.
 struct WeightStrides {

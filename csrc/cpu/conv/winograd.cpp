@@ -4,6 +4,8 @@
 // whole: each task transforms what it is about to multiply, and the result stays in its cache.
 #include "cpu/conv/winograd.h"
 
+#include <cmath>
+
 #include "cpu/conv/plans.h"
 
 namespace tinyflux::cpu {
@@ -24,15 +26,19 @@ struct Stack {
   }
 
   T* operator[](int product) const { return data + product * stride; }
+  // One vector of each matrix in turn.
   auto reader(int64_t at) const {
-    return [from = data + at, step = stride](int i, int j) {
-      return load(from + (i * kPoints + j) * step);
+    return [from = data + at, step = stride](int, int) mutable {
+      Vec<T> value = load(from);
+      conceal(from += step);
+      return value;
     };
   }
   auto writer(int64_t at) const {
     return [to = data + at, step = stride](int, int, Vec<T> value) mutable {
       store(to, value);
-      to += step;
+      __builtin_prefetch(to + 2 * kLanes<T>, 1);  // The hardware does not follow 36 streams.
+      conceal(to += step);
     };
   }
 
@@ -45,6 +51,8 @@ Point tile_grid(const Images& target) {
   return {size[0], size[1], ceil_div(size[2], kOutputs), ceil_div(size[3], kOutputs)};
 }
 
+constexpr Window kTargetWindow{{1, 1, kOutputs, kOutputs}, {1, 1, kOutputs, kOutputs}};
+
 // The 6x6 source pixels of each tile.
 Window source_window(const Convolution& conv) {
   Window window{{1, 1, kOutputs, kOutputs}, {1, 1, kPoints, kPoints}};
@@ -55,21 +63,74 @@ Window source_window(const Convolution& conv) {
   return window;
 }
 
-// Transforms `channels` channels of a box of tiles into matrices with a row for each tile.
+// Whether tiles can be read where they are, or must first be copied into whole vectors.
+template <class T>
+bool has_whole_vectors(const Images& images, int64_t channels) {
+  return images.channel_stride == 1 && channels % kLanes<T> == 0;
+}
+
+// Transforms `channels` channels of a box of tiles into matrices with a row, `pitch` long, for
+// each.
 template <class Transform, class T>
 void transform_tiles(const T* data, const Images& images, const Window& window, const Box& box,
-                     int64_t channels, T* patch, Stack<T> to) {
-  const int64_t pitch = round_up(channels, kLanes<T>);
-  copy_patch(data, images, window, box, channels, pitch, patch);
-  const Point stride = dense_strides(window.extent(box.size), pitch), step = stride * window.step;
-  int64_t at = 0;
+                     int64_t channels, T* patch, Stack<T> to, int64_t pitch) {
+  constexpr int side = Transform::kFrom;
+  Point size = images.size, stride = images.stride, corner = box.begin * window.step;
+  for (int i = 0; i < kAxes; ++i) corner[i] += window.first[i];
+  if (!has_whole_vectors<T>(images, channels)) {
+    copy_patch(data, images, window, box, channels, round_up(channels, kLanes<T>), patch);
+    size = window.extent(box.size), stride = dense_strides(size, round_up(channels, kLanes<T>));
+    data = patch, corner = {};
+  }
   for_each_point(box.size, [&](const Point& tile) {
-    const T* from = patch + dot(tile, step);
-    for (int64_t c = 0; c < pitch; c += kLanes<T>, at += kLanes<T>) {
-      transform<Transform>([&](int i, int j) { return load(from + c + i * stride[2] + j * pitch); },
-                           to.writer(at));
+    Point at = tile * window.step;
+    for (int i = 0; i < kAxes; ++i) at[i] += corner[i];
+    auto inside = [&](int axis, int64_t reach) {  // a bit for each pixel along the axis
+      auto below = [&](int64_t pixel) {
+        return (1u << std::clamp<int64_t>(pixel - at[axis], 0, reach)) - 1;
+      };
+      return below(size[axis]) & ~below(0);
+    };
+    const unsigned rows = inside(1, 1) ? inside(2, side) : 0, columns = inside(3, side);
+    const int64_t across = stride[3], down = stride[2] - side * across;
+    for (int64_t c = 0; c < channels; c += kLanes<T>) {
+      const T* from = data + dot(at, stride) + c;
+      unsigned wanted = 0;
+      transform<Transform>(
+          [&](int i, int j) __attribute__((always_inline)) {
+            if (j == 0) conceal(wanted = rows >> i & 1 ? columns : 0);
+            Vec<T> pixel{};
+            if (wanted >> j & 1) [[likely]]
+              pixel = load(from);
+            conceal(from += j == side - 1 ? across + down : across);
+            return pixel;
+          },
+          to.writer(c));
     }
+    to.data += pitch;
   });
+}
+
+// c (m, n) = a (m, k) @ b (k, n) for each of the 36 products, plus c if `add`. n is whole vectors,
+// and at most a panel.
+template <int RowStride, class T>
+void multiply_stacks(int64_t m, int64_t n, int64_t k, Stack<T> a, int64_t a_step, Stack<T> b,
+                     Stack<T> c, bool add, Lookahead& ahead) {
+  const int64_t tiles = ceil_div(m, tile_rows_for<T>(n)), rows = m / tiles, taller = m % tiles;
+  const DenseTile<T> kernels[] = {dense_tile<T, RowStride>(rows, n / kLanes<T>),
+                                  dense_tile<T, RowStride>(rows + (taller > 0), n / kLanes<T>)};
+  for (int product = 0; product < kProducts; ++product) {
+    for (int64_t tile = 0, i = 0; tile < tiles; i += rows + (tile++ < taller)) {
+      ahead.step();
+      kernels[tile < taller](k, a[product] + i * RowStride, a_step, b[product], c[product] + i * n,
+                             add);
+    }
+  }
+}
+
+template <class T>
+int64_t steps_to_multiply(int64_t m, int64_t n) {
+  return kProducts * ceil_div(m, tile_rows_for<T>(n));
 }
 
 // The forward pass, and the input gradient, which is the same with the filters turned round.
@@ -85,30 +146,32 @@ class WinogradPlan : public TaskPlan {
     variant = "winograd";
     const Point grid = tile_grid(conv.target());
     const double tiles = volume(grid), vectors = conv.groups * ceil_div(columns_, kLanes<T>);
-    const int64_t width = round_up(std::min<int64_t>(columns_, kPanel<T>), kLanes<T>);
+    // For a few tiles the filters are most of the work, and a smaller block of them stays nearer.
+    panel_ = tiles <= 16 ? 2 * kLanes<T> : kPanel<T>;
+    const int64_t width = round_up(std::min(columns_, panel_), kLanes<T>);
     const int64_t budget = kCacheBytes / sizeof(T) / kProducts;
     keeps_filters_ = packed_size<T>(depth_, columns_) <= budget * 0.6;
-    block_depth_ = block_size(depth_, keeps_filters_ ? 128 : 32, kLanes<T>);
-    const int64_t most_tiles = keeps_filters_ ? 16 : 64;
+    block_depth_ = block_size(depth_, kDenseDepth, kLanes<T>);
+    const int64_t most_tiles = keeps_filters_ ? 18 : 56;
 
     double filter_cycles = kFilterCycles * vectors * depth_;
     Division::Costs costs{tiles * vectors * (20 * depth_ + kTileCycles), filter_cycles,
                           tiles * kTileCycles * conv.source().channels / kLanes<T>};
     if (!keeps_filters_ && tiles >= 2 * most_tiles) costs.per_row_part *= 0.2;
-    division_ = Division(conv.groups, ceil_div(volume(grid), 4), ceil_div(columns_, kPanel<T>),
-                         costs, conv.threads);
+    division_ = Division(conv.groups, ceil_div(volume(grid), 4), ceil_div(columns_, panel_), costs,
+                         conv.threads);
     boxes_ = Boxes(grid, window_, most_tiles, INT64_MAX, division_.rows);
     division_.rows = std::min(division_.rows, boxes_.count());
 
     const int64_t box = volume(boxes_.largest()), pitch = round_up(block_depth_, kLanes<T>);
     const int64_t chunks = ceil_div(depth_, block_depth_);
-    input_stride_ = Stack<T>::stride_for(box * pitch);
+    input_stride_ = Stack<T>::stride_for(box * kDenseDepth);
     filter_stride_ = Stack<T>::stride_for(block_depth_ * width);
     product_stride_ = Stack<T>::stride_for(box * width);
     patch_ = reserve<T>(volume(window_.extent(boxes_.largest())) * pitch);
     inputs_ = reserve<T>(kProducts * input_stride_ * chunks);
     filters_ = reserve<T>(kProducts * filter_stride_ *
-                          (keeps_filters_ ? chunks * ceil_div(columns_, kPanel<T>) : 1));
+                          (keeps_filters_ ? chunks * ceil_div(columns_, panel_) : 1));
     products_ = reserve<T>(kProducts * product_stride_);
     set_tasks(conv.groups * division_.columns * division_.rows, division_.workers);
   }
@@ -117,34 +180,41 @@ class WinogradPlan : public TaskPlan {
   void run_task(const Launch& own, int64_t task, const Launch&) const override {
     const Span boxes = share(boxes_.count(), division_.rows, task % division_.rows);
     task /= division_.rows;
-    const Span columns = share(columns_, division_.columns, task % division_.columns, kPanel<T>);
+    const Span columns = share(columns_, division_.columns, task % division_.columns, panel_);
     const int64_t group = task / division_.columns;
     const Images& source = conv_.source();
+    const T* input = own.get<T>(1) + group * depth_ * source.channel_stride;
     const Stack<T> products{scratch<T>(own, products_), product_stride_};
 
     for (int64_t index = boxes.begin; index < boxes.end; ++index) {
       const Box box = boxes_[index];
+      // With few channels there is little arithmetic for each pixel, and memory sets the pace.
+      Lookahead ahead;
+      if (depth_ * columns_ < 64 * 64) {
+        expect_patch(ahead, own.get<T>(0) + group * columns_, conv_.target(), kTargetWindow, box,
+                     columns_);
+        if (index + 1 < boxes.end)
+          expect_patch(ahead, input, source, window_, boxes_[index + 1], depth_);
+        ahead.spread_over(steps_to_multiply<T>(volume(box.size), columns_));
+      }
       Stack<T> filters{scratch<T>(own, filters_), filter_stride_};
-      for (int64_t j = columns.begin; j < columns.end; j += kPanel<T>) {
-        const int64_t width = std::min<int64_t>(kPanel<T>, columns.end - j);
+      for (int64_t j = columns.begin; j < columns.end; j += panel_) {
+        const int64_t width = std::min<int64_t>(panel_, columns.end - j);
         const int64_t lanes = round_up(width, kLanes<T>);
         Stack<T> inputs{scratch<T>(own, inputs_), input_stride_};
         for (int64_t c = 0; c < depth_; c += block_depth_, inputs.data = inputs[kProducts]) {
           const int64_t depth = std::min(block_depth_, depth_ - c);
           if (j == columns.begin) {
-            transform_tiles<Spread>(own.get<T>(1) + (group * depth_ + c) * source.channel_stride,
-                                    source, window_, box, depth, scratch<T>(own, patch_), inputs);
+            transform_tiles<Spread>(input + c * source.channel_stride, source, window_, box, depth,
+                                    scratch<T>(own, patch_), inputs, kDenseDepth);
           }
           if (!keeps_filters_ || index == boxes.begin) {
             transform_filters(own.get<T>(2),
                               group * weight_.group + j * weight_.column + c * weight_.depth, depth,
                               width, filters);
           }
-          for (int i = 0; i < kProducts; ++i) {
-            packed_gemm(volume(box.size), lanes, depth,
-                        Matrix<T>{inputs[i], round_up(depth, kLanes<T>)}, filters[i], products[i],
-                        lanes, Epilogue<T>{c ? products[i] : nullptr, lanes});
-          }
+          multiply_stacks<kDenseDepth>(volume(box.size), lanes, depth, inputs, 1, filters, products,
+                                       c > 0, ahead);
           if (keeps_filters_) filters.data = filters[kProducts];
         }
         write_tiles(own, box, group * columns_ + j, width, products);
@@ -159,6 +229,7 @@ class WinogradPlan : public TaskPlan {
     const bool turned = conv_.pass == Pass::InputGradient;
     auto one = [&](int64_t c, int64_t j) __attribute__((always_inline)) {
       const int64_t at = origin + j * stride + c * weight_.depth;
+
       Vec<T> taps[kTaps];
       if (at <= safe && j + kLanes<T> <= width) {
         load_filters(weights + at, stride, kLanes<T>, false, taps);
@@ -184,26 +255,29 @@ class WinogradPlan : public TaskPlan {
                    Stack<T> products) const {
     const Images& target = conv_.target();
     const Point pixel = dense_strides(target.size, 1), step = pixel * window_.step;
-    const int64_t channels = target.channels, addend_stride = conv_.addend_stride;
-    const bool relu = conv_.activation == Activation::Relu;
+    const int64_t channels = target.channels, down = (pixel[2] - kOutputs) * channels;
+    const T* addend = own.get<T>(3);
+    const bool has_bias = addend && conv_.addend_stride == 0, accumulates = addend && !has_bias;
+    const Vec<T> least = splat<T>(conv_.activation == Activation::Relu ? 0 : -INFINITY);
     int64_t at = 0;
     for_each_point(box.size, [&](const Point& tile) {
-      const int64_t first = dot(box.begin, step) + dot(tile, step);
-      const int rows =
-          std::min<int64_t>(kOutputs, target.size[2] - (box.begin[2] + tile[2]) * kOutputs);
-      const int length =
-          std::min<int64_t>(kOutputs, target.size[3] - (box.begin[3] + tile[3]) * kOutputs);
-      T* out = own.get<T>(0) + first * channels + column;
-      const T* addend = Epilogue<T>{own.get<T>(3), addend_stride}.from(first, column).addend;
+      auto remaining = [&](int axis) {
+        return std::min<int64_t>(kOutputs,
+                                 target.size[axis] - (box.begin[axis] + tile[axis]) * kOutputs);
+      };
+      const int64_t rows = remaining(2), length = remaining(3);
+      T* out = own.get<T>(0) + (dot(box.begin, step) + dot(tile, step)) * channels + column;
       for (int64_t j = 0; j < width; j += kLanes<T>, at += kLanes<T>) {
         const int64_t count = std::min<int64_t>(kLanes<T>, width - j);
+        const Vec<T> bias = has_bias ? load(addend + column + j, count) : Vec<T>{};
+        T* to = out + j;
         transform<Combine<kOutputs>>(
             products.reader(at), [&](int y, int x, Vec<T> value) __attribute__((always_inline)) {
-              if (y >= rows || x >= length) return;
-              const int64_t offset = y * pixel[2] + x;
-              if (addend) value += load(addend + offset * addend_stride + j, count);
-              if (relu) value = value < 0 ? 0 : value;
-              store(out + offset * channels + j, value, count);
+              if (y < rows && x < length) [[likely]] {
+                value += accumulates ? load(to, count) : bias;
+                store(to, value < least ? least : value, count);
+              }
+              conceal(to += x == kOutputs - 1 ? channels + down : channels);
             });
       }
       if (conv_.activation <= Activation::Relu) return;
@@ -217,6 +291,7 @@ class WinogradPlan : public TaskPlan {
   const WeightStrides weight_;
   const Window window_;
   const int64_t depth_, columns_;
+  int64_t panel_;
   bool keeps_filters_;  // whether a task transforms its filters once, or again for every box
   Division division_;
   Boxes boxes_;
@@ -240,7 +315,7 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
                  {22 * tiles * vectors * conv.outputs, kFilterCycles * vectors * conv.outputs,
                   kTileCycles * tiles * vectors},
                  conv.threads);
-    boxes_ = Boxes(grid, window_, 64, INT64_MAX, division_.rows);
+    boxes_ = Boxes(grid, window_, 48, INT64_MAX, division_.rows);
     division_.rows = std::min(division_.rows, boxes_.count());
 
     const int64_t box = volume(boxes_.largest());
@@ -268,6 +343,10 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
     const int64_t group = task / panels_, c = task % panels_ * kPanel<T>;
     const int64_t width = std::min<int64_t>(kPanel<T>, conv_.inputs - c),
                   lanes = round_up(width, kLanes<T>);
+    const T* input = own.get<T>(2) + (group * conv_.inputs + c) * conv_.input.channel_stride;
+    auto output = [&](int64_t o) {
+      return own.get<T>(1) + (group * conv_.outputs + o) * conv_.output.channel_stride;
+    };
     T* patch = Plan::scratch<T>(own, patch_);
     const Stack<T> x{Plan::scratch<T>(own, inputs_), input_stride_};
     const Stack<T> dy{Plan::scratch<T>(own, outputs_), output_stride_};
@@ -275,19 +354,27 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
 
     for (int64_t index = boxes.begin; index < boxes.end; ++index) {
       const Box box = boxes_[index];
-      transform_tiles<Spread>(
-          own.get<T>(2) + (group * conv_.inputs + c) * conv_.input.channel_stride, conv_.input,
-          window_, box, width, patch, x);
+      transform_tiles<Spread>(input, conv_.input, window_, box, width, patch, x, lanes);
       for (int64_t o = outputs.begin; o < outputs.end; o += kRows) {
-        const int64_t rows = std::min(kRows, outputs.end - o), channel = group * conv_.outputs + o;
-        transform_tiles<Evaluate<kOutputs>>(own.get<T>(1) + channel * conv_.output.channel_stride,
-                                            conv_.output, Window{window_.step, window_.step}, box,
-                                            rows, patch, dy);
-        for (int i = 0; i < kProducts; ++i) {
-          packed_gemm(rows, lanes, volume(box.size), Matrix<T>{dy[i], 1, round_up(rows, kLanes<T>)},
-                      x[i], products[i], lanes);
+        const int64_t rows = std::min(kRows, outputs.end - o);
+        T* result =
+            this->sum_of(shared, part) + ((group * conv_.outputs + o) * conv_.inputs + c) * kTaps;
+        transform_tiles<Evaluate<kOutputs>>(output(o), conv_.output, kTargetWindow, box, rows,
+                                            patch, dy, round_up(rows, kLanes<T>));
+
+        Lookahead ahead;
+        ahead.add(result, rows, conv_.inputs * kTaps, width * kTaps);
+        if (o + rows < outputs.end) {
+          expect_patch(ahead, output(o + rows), conv_.output, kTargetWindow, box,
+                       std::min(kRows, outputs.end - o - rows));
+        } else if (index + 1 < boxes.end) {
+          expect_patch(ahead, input, conv_.input, window_, boxes_[index + 1], width);
+          expect_patch(ahead, output(outputs.begin), conv_.output, kTargetWindow, boxes_[index + 1],
+                       std::min(kRows, outputs.end - outputs.begin));
         }
-        T* result = this->sum_of(shared, part) + (channel * conv_.inputs + c) * kTaps;
+        ahead.spread_over(steps_to_multiply<T>(rows, lanes));
+        multiply_stacks<1>(rows, lanes, volume(box.size), dy, round_up(rows, kLanes<T>), x,
+                           products, false, ahead);
         for (int64_t i = 0; i < rows; ++i) {
           write_filters(products, i * lanes, width,
                         index > boxes.begin || this->accumulates(shared, part),
@@ -321,15 +408,13 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
 
 }  // namespace
 
-bool winograd_applies(const Convolution& conv) {
-  constexpr Point ones{1, 1, 1, 1};
-  return conv.kernel == Point{1, 1, 3, 3} && conv.stride == ones && conv.dilation == ones;
-}
-
 bool winograd_wins(const Convolution& conv) {
-  const int64_t lanes = kVectorBytes / itemsize(conv.dtype);
+  constexpr Point ones{1, 1, 1, 1};
+  if (conv.kernel != Point{1, 1, 3, 3} || conv.stride != ones || conv.dilation != ones)
+    return false;
   if (std::min(conv.inputs, conv.outputs) < 8) return false;
-  const double inputs = ceil_div(conv.inputs, lanes), outputs = ceil_div(conv.outputs, lanes);
+  const double inputs = ceil_div(conv.inputs, conv.lanes()),
+               outputs = ceil_div(conv.outputs, conv.lanes());
   const double filters =
       conv.pass == Pass::InputGradient ? inputs * conv.outputs : outputs * conv.inputs;
   const double direct = filters * (5.2 * volume(conv.target().size) + 60);

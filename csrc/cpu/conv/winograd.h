@@ -73,17 +73,18 @@ struct Combine {
   }
 };
 
-// Applies a transform along both axes: `read(row, column)` in, `write(row, column, vector)` out.
+// Applies a transform along both axes: `read(row, column)` in, `write(row, column, vector)` out,
+// both in row-major order. The result is transposed, which the transform after the products undoes.
 template <class Transform, class Read, class Write>
 TINYFLUX_INLINE void transform(Read read, Write write) {
   constexpr int from = Transform::kFrom, to = Transform::kTo;
   using V = decltype(read(0, 0));
   V half[to][from];
-  TINYFLUX_UNROLL for (int j = 0; j < from; ++j) {
-    V column[from], result[to];
-    TINYFLUX_UNROLL for (int i = 0; i < from; ++i) column[i] = read(i, j);
-    Transform::apply(column, result);
-    TINYFLUX_UNROLL for (int i = 0; i < to; ++i) half[i][j] = result[i];
+  TINYFLUX_UNROLL for (int i = 0; i < from; ++i) {
+    V row[from], result[to];
+    TINYFLUX_UNROLL for (int j = 0; j < from; ++j) row[j] = read(i, j);
+    Transform::apply(row, result);
+    TINYFLUX_UNROLL for (int j = 0; j < to; ++j) half[j][i] = result[j];
   }
   TINYFLUX_UNROLL for (int i = 0; i < to; ++i) {
     V result[to];
