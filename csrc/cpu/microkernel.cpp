@@ -211,6 +211,7 @@ void copy_matrix(int64_t rows, int64_t columns, Matrix<T> from, T* to, int64_t t
   } else if (from.row_stride == 1 && rows > 1 && columns > 1) {
     for (int64_t j = 0; j < columns; j += lanes) {
       for (int64_t i = 0; i < rows; i += lanes) {
+        for (int r = 0; r < lanes; ++r) __builtin_prefetch(to + (i + r) * to_stride + j, 1);
         transpose_block(from.from(i, j).data, from.column_stride, to + i * to_stride + j, to_stride,
                         std::min<int64_t>(lanes, rows - i), std::min<int64_t>(lanes, columns - j));
       }

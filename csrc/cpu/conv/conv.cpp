@@ -36,8 +36,8 @@ bool has_layouts(const Request& request, const Convolution& conv) {
 PlanPtr plan_as_gemm(const Request& request, const Convolution& conv) {
   const Images &source = conv.source(), &target = conv.target();
   const bool empty = request[1].size() == 0 || request[2].size() == 0;
-  const bool pointwise = conv.taps == 1 && conv.stride == Point{1, 1, 1, 1} &&
-                         conv.pad == Point{} && source.size == target.size;
+  const bool pointwise =
+      conv.taps == 1 && !conv.is_strided() && conv.pad == Point{} && source.size == target.size;
   if (!empty &&
       (!pointwise || (conv.groups > 1 && std::min(conv.inputs, conv.outputs) < conv.lanes())))
     return nullptr;
@@ -73,6 +73,7 @@ PlanPtr plan_as_gemm(const Request& request, const Convolution& conv) {
 
 PlanPtr plan_convolution(const Convolution& conv) {
   const int64_t lanes = conv.lanes();
+  if (PlanPtr plan = plan_sliding(conv)) return plan;
   if (conv.is_depthwise()) return plan_direct(conv);
 
   // Small groups share a vector.
@@ -82,7 +83,7 @@ PlanPtr plan_convolution(const Convolution& conv) {
 
   // Winograd's weight gradient has its vectors along the inputs, and the direct one along the
   // outputs. Where those are few, the other side does better.
-  const bool can_mirror = conv.pass == Pass::WeightGradient && conv.stride == Point{1, 1, 1, 1};
+  const bool can_mirror = conv.pass == Pass::WeightGradient && !conv.is_strided();
   if (winograd_wins(conv)) {
     const bool narrow = conv.inputs <= lanes && conv.outputs > conv.inputs;
     return can_mirror && narrow ? plan_mirrored(conv, plan_winograd) : plan_winograd(conv);

@@ -90,6 +90,14 @@ Convolution::Convolution(const Request& request, Pass pass)
   if (request[3].ndim() > 1) addend_stride = target().channels;
 }
 
+Point Convolution::first_tap() const {
+  Point first;
+  for (int i = 0; i < kAxes; ++i) {
+    first[i] = pass == Pass::InputGradient ? pad[i] - (kernel[i] - 1) * dilation[i] : -pad[i];
+  }
+  return first;
+}
+
 Point Window::extent(const Point& windows) const {
   Point result;
   for (int i = 0; i < kAxes; ++i) result[i] = (windows[i] - 1) * step[i] + reach[i];

@@ -40,6 +40,12 @@ TINYFLUX_INLINE void for_each_point(const Point& size, Body body) {
 // Writes `origin + dot(point, stride)` for every point below `size`.
 void list_offsets(const Point& size, const Point& stride, int64_t origin, int64_t* offsets);
 
+// A bit for each of 31 pixels from `first` on: whether it lies on an axis of `size` pixels.
+inline unsigned pixels_inside(int64_t first, int64_t size) {
+  auto below = [&](int64_t pixel) { return (1u << std::clamp<int64_t>(pixel - first, 0, 31)) - 1; };
+  return below(size) & ~below(0);
+}
+
 // The layout of a batch of images.
 struct Images {
   explicit Images(const Layout& layout);
@@ -63,6 +69,9 @@ struct Convolution {
   const Images& target() const { return pass == Pass::InputGradient ? input : output; }
   int64_t weight_size() const { return output.channels * inputs * taps; }
   int64_t lanes() const { return kVectorBytes / itemsize(dtype); }
+  bool is_strided() const { return stride != Point{1, 1, 1, 1}; }
+  // The first source pixel that target pixel 0 reads. An input gradient must not be strided.
+  Point first_tap() const;
   // Whether each of several groups has one source or one target channel, and few of the other.
   bool is_depthwise() const {
     return groups > 1 && std::min(inputs, outputs) == 1 && std::max(inputs, outputs) <= 4;

@@ -14,6 +14,9 @@ PlanPtr plan_direct(const Convolution& conv);
 PlanPtr plan_winograd(const Convolution& conv);
 bool winograd_wins(const Convolution& conv);
 
+// Depthwise, channels-last, with a kernel 3, 5 or 7 wide. Declines the rest.
+PlanPtr plan_sliding(const Convolution& conv);
+
 // Takes `count` groups at a time as one, with a block-diagonal weight.
 PlanPtr plan_merged(const Convolution& conv, int64_t count, Planner planner);
 

@@ -55,12 +55,7 @@ constexpr Window kTargetWindow{{1, 1, kOutputs, kOutputs}, {1, 1, kOutputs, kOut
 
 // The 6x6 source pixels of each tile.
 Window source_window(const Convolution& conv) {
-  Window window{{1, 1, kOutputs, kOutputs}, {1, 1, kPoints, kPoints}};
-  for (int i = 1; i < kAxes; ++i) {
-    window.first[i] =
-        conv.pass == Pass::InputGradient ? conv.pad[i] + 1 - conv.kernel[i] : -conv.pad[i];
-  }
-  return window;
+  return {kTargetWindow.step, {1, 1, kPoints, kPoints}, conv.first_tap()};
 }
 
 // Whether tiles can be read where they are, or must first be copied into whole vectors.
@@ -85,13 +80,8 @@ void transform_tiles(const T* data, const Images& images, const Window& window, 
   for_each_point(box.size, [&](const Point& tile) {
     Point at = tile * window.step;
     for (int i = 0; i < kAxes; ++i) at[i] += corner[i];
-    auto inside = [&](int axis, int64_t reach) {  // a bit for each pixel along the axis
-      auto below = [&](int64_t pixel) {
-        return (1u << std::clamp<int64_t>(pixel - at[axis], 0, reach)) - 1;
-      };
-      return below(size[axis]) & ~below(0);
-    };
-    const unsigned rows = inside(1, 1) ? inside(2, side) : 0, columns = inside(3, side);
+    const unsigned rows = pixels_inside(at[1], size[1]) & 1 ? pixels_inside(at[2], size[2]) : 0;
+    const unsigned columns = pixels_inside(at[3], size[3]);
     const int64_t across = stride[3], down = stride[2] - side * across;
     for (int64_t c = 0; c < channels; c += kLanes<T>) {
       const T* from = data + dot(at, stride) + c;
@@ -409,9 +399,9 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
 }  // namespace
 
 bool winograd_wins(const Convolution& conv) {
-  constexpr Point ones{1, 1, 1, 1};
-  if (conv.kernel != Point{1, 1, 3, 3} || conv.stride != ones || conv.dilation != ones)
+  if (conv.kernel != Point{1, 1, 3, 3} || conv.is_strided() || conv.dilation != Point{1, 1, 1, 1}) {
     return false;
+  }
   if (std::min(conv.inputs, conv.outputs) < 8) return false;
   const double inputs = ceil_div(conv.inputs, conv.lanes()),
                outputs = ceil_div(conv.outputs, conv.lanes());

@@ -127,9 +127,13 @@ class Scheduler {
     auto near = [&](int64_t stride) {
       return std::abs(stride) * s_.task_k * shape.itemsize <= kFirstLevelBytes;
     };
-    bool reused = s_.task_m > 4 * rows_;
-    bool awkward = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
-    s_.pack_b = shape.b.column != 1 || (reused && (awkward || !near(shape.b.row)));
+    // b is as good as packed if its rows are aligned, and enough of them lie within a few pages.
+    const int64_t b_rows =
+        kCacheBytes * 2 / 5 / shape.itemsize / std::max<int64_t>(std::abs(shape.b.row), 1);
+    const bool reused = s_.task_m > 4 * rows_;
+    const bool awkward = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
+    s_.pack_b =
+        shape.b.column != 1 || (reused && (awkward || b_rows < std::min<int64_t>(s_.task_k, 256)));
     s_.pack_a = shape.a.column != 1 && !near(shape.a.column) && s_.task_n > 2 * panel_;
 
     if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
@@ -138,11 +142,14 @@ class Scheduler {
       s_.block_n = even_part(s_.task_n, 16384 / shape.itemsize, panel_);
     } else {
       // A block of b lives in the second-level cache, and a tile's rows of a in the first.
-      s_.block_k = even_part(s_.task_k, shape.a.column == 1 || s_.pack_a ? 512 : 128, lanes_);
-      int64_t columns = (kVectorBytes == 64 ? 512 : 192 << 10) / shape.itemsize / s_.block_k;
+      int64_t depth = shape.a.column == 1 ? 512 : s_.pack_a ? 256 : 128;
+      s_.block_k = even_part(
+          s_.task_k,
+          s_.pack_b || shape.n <= panel_ ? depth : std::clamp<int64_t>(b_rows, 64, depth), lanes_);
+      int64_t columns = kCacheBytes / 2 / shape.itemsize / s_.block_k;
       s_.block_n = even_part(s_.task_n, std::max(columns / panel_, int64_t{1}) * panel_, panel_);
     }
-    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 48) : s_.task_m;
+    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 96) : s_.task_m;
   }
 
   double dots_cycles() const {
