@@ -1,0 +1,287 @@
+#include "bindings/objects.h"
+
+#include <pybind11/numpy.h>
+#include <structmember.h>
+
+#include "core/elements.h"
+#include "core/views.h"
+
+namespace tinyflux::bindings {
+
+PyTypeObject *place_type, *array_type, *tensor_type;
+
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+
+namespace {
+
+constexpr unsigned kBaseTypeFlags =
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION;
+
+py::object new_place(PyTypeObject* type, const Layout& layout, int64_t offset,
+                     const StorageObject& base) {
+  py::object result = steal(type->tp_alloc(type, 0));
+  auto* self = reinterpret_cast<PlaceObject*>(result.ptr());
+  new (&self->layout) Layout(layout);
+  self->layout.dtype = base.storage.dtype;
+  self->offset = offset;
+  self->capacity = base.storage.size;
+  self->device = &base.storage.device;
+  self->id = Py_NewRef(base.id);
+  return result;
+}
+
+void destroy_place(PlaceObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  self->layout.~Layout();
+  Py_DECREF(self->id);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+void destroy_array(ArrayObject* self) {
+  --self->base->views;
+  Py_DECREF(self->base);
+  destroy_place(self);
+}
+
+// The number of elements, once it is known that neither it nor a stride in bytes overflows.
+int64_t checked_size(const Dims& shape) {
+  int64_t bytes = sizeof(double);
+  for (int64_t size : shape) {
+    if (size < 0) throw py::value_error("sizes cannot be negative, but got shape " + shape.str());
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) {
+      throw OutOfMemory("a tensor of shape " + shape.str() + " is larger than any memory");
+    }
+  }
+  return shape.product();
+}
+
+bool covers_storage(const PlaceObject& self) {
+  return self.offset == 0 && self.layout.size() == self.capacity && self.layout.is_dense();
+}
+
+Dims to_permutation(PyObject* object, int ndim) {
+  Dims axes = to_dims(object);
+  uint64_t seen = 0;
+  for (int64_t axis : axes) {
+    if (axis >= 0 && axis < ndim) seen |= uint64_t{1} << axis;
+  }
+  if (axes.size() != ndim || std::popcount(seen) != ndim) {
+    throw py::value_error("axes " + axes.str() + " do not name each of " + std::to_string(ndim) +
+                          " axes once");
+  }
+  return axes;
+}
+
+py::object mirrors(PlaceObject& self, Arguments args) {
+  const PlaceObject& other = to_place(args[0]);
+  return py::bool_(self.offset == other.offset && self.capacity == other.capacity &&
+                   self.device == other.device && self.layout.same_addressing(other.layout));
+}
+
+py::object place(ArrayObject& self, Arguments) {
+  return new_place(place_type, self.layout, self.offset, *self.base);
+}
+
+py::object permute(ArrayObject& self, Arguments args) {
+  Layout layout;
+  for (int64_t axis : to_permutation(args[0], self.layout.ndim())) {
+    layout.shape.push_back(self.layout.shape[axis]);
+    layout.strides.push_back(self.layout.strides[axis]);
+  }
+  return new_view(self.base, layout, self.offset, self.readonly);
+}
+
+py::object swap_last_axes(const ArrayObject& self) {
+  Layout layout = self.layout;
+  int last = layout.ndim() - 1;
+  if (last < 1)
+    throw py::value_error("mT needs at least 2 axes, but got shape " + layout.shape.str());
+  std::swap(layout.shape[last], layout.shape[last - 1]);
+  std::swap(layout.strides[last], layout.strides[last - 1]);
+  return new_view(self.base, layout, self.offset, self.readonly);
+}
+
+py::object reshape_view(ArrayObject& self, Arguments args) {
+  const Dims asked = to_dims(args[0]);
+  Dims shape = asked;
+  int64_t size = self.layout.size();
+  if (int64_t* unknown = std::find(shape.begin(), shape.end(), -1); unknown != shape.end()) {
+    *unknown = 1;
+    int64_t known = checked_size(shape);
+    *unknown = known ? size / known : -1;
+  }
+  if (std::count(shape.begin(), shape.end(), -1) || checked_size(shape) != size) {
+    throw py::value_error("reshape: cannot arrange the " + std::to_string(size) +
+                          " elements of shape " + self.layout.shape.str() + " as " + asked.str());
+  }
+  std::optional<Layout> layout = reshape(self.layout, shape);
+  return layout ? new_view(self.base, *layout, self.offset, self.readonly) : py::none();
+}
+
+py::object broadcast(ArrayObject& self, Arguments args) {
+  Dims shape = to_dims(args[0]);
+  checked_size(shape);
+  std::optional<Layout> layout = broadcast_to(self.layout, shape);
+  if (!layout) {
+    throw py::value_error("cannot broadcast shape " + self.layout.shape.str() + " to " +
+                          shape.str());
+  }
+  return new_view(self.base, *layout, self.offset, true);
+}
+
+py::object read_item(ArrayObject& self, Arguments) {
+  if (self.layout.size() != 1) throw py::value_error("expected one element");
+  return visit_dtype(self.layout.dtype, [&]<class T>(T value) -> py::object {
+    self.device->download(&value, self.data(), sizeof value);
+    if constexpr (std::is_same_v<T, Bool>) return py::bool_(bool(value));
+    if constexpr (std::is_integral_v<T>) return py::int_(int64_t(value));
+    return py::float_(double(value));
+  });
+}
+
+// Copies bytes between a dense array and a NumPy array of the same layout.
+template <bool Uploads>
+py::object transfer(ArrayObject& self, Arguments args) {
+  py::array host = borrow(args[0]);
+  size_t bytes = self.layout.size() * itemsize(self.layout.dtype);
+  if (!self.layout.is_row_major() || !(host.flags() & py::array::c_style) ||
+      size_t(host.nbytes()) != bytes) {
+    throw py::value_error("a transfer needs two row-major arrays of one size");
+  }
+  if (bytes && Uploads) self.device->upload(self.data(), host.data(), bytes);
+  if (bytes && !Uploads) self.device->download(host.mutable_data(), self.data(), bytes);
+  return py::none();
+}
+
+py::object empty(PyObject&, Arguments args) {
+  Dims shape = to_dims(args[0]);
+  checked_size(shape);
+  bool ordered = args.size() > 3 && args[3] != Py_None;
+  Dims order =
+      ordered ? to_permutation(args[3], shape.size()) : Layout::identity_order(shape.size());
+  return new_array(to_device(args[2]), Layout::dense(to_dtype(args[1]), shape, order));
+}
+
+py::object empty_like(PyObject&, Arguments args) {
+  const PlaceObject& like = to_place(args[0]);
+  DType dtype = args.size() > 1 ? to_dtype(args[1]) : like.layout.dtype;
+  return new_array(*like.device, Layout::dense(dtype, like.layout.shape, like.layout.order()));
+}
+
+py::object empty_mirror(PyObject&, Arguments args) {
+  const PlaceObject& like = to_place(args[0]);
+  DType dtype = to_dtype(args[1]);
+  return new_array(*like.device, Layout{dtype, {like.capacity}, {1}});
+}
+
+void bind_place(py::module_& module) {
+  using Self = const PlaceObject&;
+  static PyMethodDef methods[] = {method<PlaceObject, mirrors, 1>("_mirrors"), {}};
+  static PyGetSetDef properties[] = {
+      property<PlaceObject>(
+          "shape", [](Self s) { return to_tuple(s.layout.shape); }, "The size of each axis."),
+      property<PlaceObject>(
+          "ndim", [](Self s) { return py::int_(s.layout.ndim()); }, "The number of axes."),
+      property<PlaceObject>(
+          "size", [](Self s) { return py::int_(s.layout.size()); }, "The number of elements."),
+      property<PlaceObject>(
+          "dtype", [](Self s) { return dtype_object(s.layout.dtype); }, "The element type."),
+      property<PlaceObject>(
+          "device", [](Self s) { return device_object(*s.device); }, "Where the elements are."),
+      property<PlaceObject>("_strides", [](Self s) { return to_tuple(s.layout.strides); }),
+      property<PlaceObject>("_order", [](Self s) { return to_tuple(s.layout.order()); }),
+      property<PlaceObject>("_is_float",
+                            [](Self s) { return py::bool_(is_float(s.layout.dtype)); }),
+      property<PlaceObject>("_is_row_major",
+                            [](Self s) { return py::bool_(s.layout.is_row_major()); }),
+      property<PlaceObject>("_covers_storage", [](Self s) { return py::bool_(covers_storage(s)); }),
+      property<PlaceObject>("_may_repeat", [](Self s) { return py::bool_(may_repeat(s.layout)); }),
+      property<PlaceObject>("_span",
+                            [](Self s) {
+                              Span span = s.layout.span();
+                              return to_tuple({s.offset + span.begin, s.offset + span.end});
+                            }),
+      {}};
+  static PyMemberDef members[] = {{"_id", T_OBJECT_EX, offsetof(PlaceObject, id), READONLY},
+                                  {"_offset", T_LONGLONG, offsetof(PlaceObject, offset), READONLY},
+                                  {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_place)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, members},
+                         {}};
+  place_type = add_type(module, "Place",
+                        {"tinyflux._C.Place", sizeof(PlaceObject), 0, kBaseTypeFlags, slots});
+}
+
+}  // namespace
+
+const PlaceObject& to_place(PyObject* object) {
+  if (!PyObject_TypeCheck(object, place_type)) {
+    throw py::type_error(std::string("expected a tensor, but got ") + Py_TYPE(object)->tp_name);
+  }
+  return *reinterpret_cast<PlaceObject*>(object);
+}
+
+py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, bool readonly) {
+  Span span = layout.span();
+  if (span.begin == span.end) {
+    offset = 0;
+  } else if (offset + span.begin < 0 || offset + span.end > base->storage.size) {
+    throw py::value_error("a view of shape " + layout.shape.str() + " and strides " +
+                          layout.strides.str() + " would reach outside its storage");
+  }
+  py::object result = new_place(tensor_type, layout, offset, *base);
+  auto* self = reinterpret_cast<ArrayObject*>(result.ptr());
+  self->base = base;
+  self->readonly = readonly;
+  Py_INCREF(base);
+  ++base->views;
+  return result;
+}
+
+py::object new_array(Device& device, const Layout& layout) {
+  py::object storage = new_storage(device, layout.dtype, checked_size(layout.shape));
+  return new_view(reinterpret_cast<StorageObject*>(storage.ptr()), layout, 0, false);
+}
+
+void bind_arrays(py::module_& module) {
+  bind_place(module);
+  static PyMethodDef methods[] = {method<ArrayObject, place, 0>("_place"),
+                                  method<ArrayObject, basic_index, 1>("_index"),
+                                  method<ArrayObject, permute, 1>("_permute"),
+                                  method<ArrayObject, reshape_view, 1>("_reshape"),
+                                  method<ArrayObject, broadcast, 1>("_broadcast"),
+                                  method<ArrayObject, read_item, 0>("_item"),
+                                  method<ArrayObject, transfer<true>, 1>("_upload"),
+                                  method<ArrayObject, transfer<false>, 1>("_download"),
+                                  {}};
+  static PyGetSetDef properties[] = {
+      property<ArrayObject>(
+          "mT", [](const ArrayObject& s) { return swap_last_axes(s); },
+          "A view with the last two axes swapped."),
+      {}};
+  static PyMemberDef members[] = {{"_storage", T_OBJECT_EX, offsetof(ArrayObject, base), READONLY},
+                                  {"_readonly", T_BOOL, offsetof(ArrayObject, readonly), READONLY},
+                                  {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_array)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, members},
+                         {}};
+  tensor_type = array_type =
+      add_type(module, "Array",
+               {"tinyflux._C.Array", sizeof(ArrayObject), 0, kBaseTypeFlags, slots}, place_type);
+
+  static PyMethodDef functions[] = {method<PyObject, empty, 3, 4>("empty"),
+                                    method<PyObject, empty_like, 1, 2>("empty_like"),
+                                    method<PyObject, empty_mirror, 2>("empty_mirror"),
+                                    {}};
+  if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
+  module.def("set_tensor_type", [](py::type type) {
+    tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  });
+}
+
+}  // namespace tinyflux::bindings

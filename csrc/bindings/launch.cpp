@@ -1,0 +1,233 @@
+#include "bindings/launch.h"
+
+#include <chrono>
+#include <optional>
+
+namespace tinyflux::bindings {
+namespace {
+
+PyTypeObject* kernel_type;
+PyObject* copy_array;             // a Python function that copies an array, unseen by any tape
+thread_local PyObject* observer;  // called after each launch on this thread, or null
+
+// Releasing the GIL costs about as much as touching a thousand elements.
+constexpr int64_t kLongKernelElements = 1 << 15;
+
+bool overlap(const ArrayObject& a, const ArrayObject& b) {
+  if (a.base != b.base && !(a.base->aliases && b.base->aliases)) return false;
+  auto bytes = [](const ArrayObject& array) {
+    Span span = array.layout.span();
+    return std::pair(array.base->storage.at(array.offset + span.begin),
+                     array.base->storage.at(array.offset + span.end));
+  };
+  auto [a_begin, a_end] = bytes(a);
+  auto [b_begin, b_end] = bytes(b);
+  return a_begin < b_end && b_begin < a_end;
+}
+
+bool coincide(const ArrayObject& a, const ArrayObject& b) {
+  return a.data() == b.data() && a.layout.dtype == b.layout.dtype &&
+         a.layout.same_addressing(b.layout);
+}
+
+// As in NumPy, a source that overlaps the output is read before it is written: here, by a copy.
+void separate_sources(const Launcher& launcher, std::span<Argument> arguments,
+                      const ArrayObject& out, std::vector<py::object>& copies) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    ArrayObject* source = arguments[i].array;
+    if (!source || writes(launcher.access(i)) || !overlap(*source, out)) continue;
+    if (launcher.access(i) == Access::Elementwise && coincide(*source, out)) continue;
+    copies.push_back(py::handle(copy_array)(borrow(source)));
+    arguments[i] = Argument(copies.back().ptr());
+  }
+}
+
+std::shared_ptr<const Plan> plan_for(Launcher& launcher, Device& device,
+                                     std::span<Argument> arguments) {
+  PerOperand<OperandRef> refs(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) refs[i] = arguments[i].ref;
+  return launcher.plan(device, {refs.data(), arguments.size()});
+}
+
+void run(const Plan& plan, Device& device, std::span<Argument> arguments) {
+  PerOperand<void*> data(arguments.size());
+  int64_t elements = 0;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    data[i] = arguments[i].address();
+    elements += arguments[i].ref.layout->size();
+  }
+  std::optional<Block> workspace;
+  if (plan.workspace) workspace.emplace(device, plan.workspace);
+  std::optional<py::gil_scoped_release> unlocked;
+  if (elements >= kLongKernelElements) unlocked.emplace();
+  device.run(plan, data.data(), workspace ? workspace->data() : nullptr);
+}
+
+void run_observed(KernelObject& kernel, const Plan& plan, Device& device,
+                  std::span<Argument> arguments) {
+  auto start = std::chrono::steady_clock::now();
+  run(plan, device, arguments);
+  std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  py::tuple operands(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) operands[i] = borrow(arguments[i].object);
+  borrow(observer)(borrow(&kernel), operands, plan.variant, seconds.count());
+}
+
+Device& device_of(const Launcher& launcher, std::span<const Argument> arguments) {
+  Device* device = common_device(launcher.name, arguments);
+  if (!device || arguments.size() != launcher.arity()) {
+    throw py::type_error(launcher.name + " takes the operands \"" + launcher.letters + "\"");
+  }
+  return *device;
+}
+
+template <bool Runs>
+py::object call(KernelObject& self, Arguments args) {
+  PerOperand<Argument> storage(args.size());
+  std::span<Argument> arguments = storage;
+  for (size_t i = 0; i < args.size(); ++i) arguments[i] = Argument(args[i]);
+  if (Runs) return py::bool_(launch(self, arguments));
+  return py::bool_(plan_for(self.launcher, device_of(self.launcher, arguments), arguments) !=
+                   nullptr);
+}
+
+py::object new_kernel(std::string name, std::string access, const py::dict& options,
+                      py::object program) {
+  Attributes attributes;
+  for (auto [key, value] : options) {
+    std::vector<int64_t>& values = attributes[key.cast<std::string>()];
+    py::iterable items = PyIndex_Check(value.ptr()) ? py::make_tuple(value) : borrow(value.ptr());
+    for (py::handle item : items) values.push_back(to_integer(item.ptr()));
+  }
+  Launcher launcher(std::move(name), std::move(access), std::move(attributes));
+  py::object result = steal(kernel_type->tp_alloc(kernel_type, 0));
+  auto* self = reinterpret_cast<KernelObject*>(result.ptr());
+  new (&self->launcher) Launcher(launcher);
+  self->program = program.release().ptr();
+  return result;
+}
+
+void destroy(KernelObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  self->launcher.~Launcher();
+  Py_XDECREF(self->program);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+py::object attributes_of(const KernelObject& self) {
+  py::dict result;
+  for (const auto& [name, values] : self.launcher.attributes) {
+    result[name.c_str()] = to_tuple(Dims(values.data(), values.data() + values.size()));
+  }
+  return result;
+}
+
+}  // namespace
+
+Argument::Argument(PyObject* object) : object(object), array(as_array(object)) {
+  static const Layout real{DType::Float64}, integer{DType::Int64};
+  if (array) {
+    ref = {&array->layout, Operand::Kind::Array};
+  } else if (PyFloat_Check(object)) {
+    ref = {&real, Operand::Kind::Immediate};
+    number.real = PyFloat_AS_DOUBLE(object);
+  } else if (PyLong_Check(object)) {
+    int overflow;
+    ref = {&integer, Operand::Kind::Immediate};
+    number.integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow) {
+      ref.layout = &real;
+      number.real = py::float_(borrow(object));
+    }
+  } else if (object == Py_None) {
+    ref = {&real, Operand::Kind::Absent};
+  } else {
+    throw py::type_error(std::string("expected a tensor or a number, but got ") +
+                         Py_TYPE(object)->tp_name);
+  }
+}
+
+KernelObject& to_kernel(PyObject* object) {
+  if (Py_TYPE(object) != kernel_type) throw py::type_error("expected a kernel");
+  return *reinterpret_cast<KernelObject*>(object);
+}
+
+Device* common_device(const std::string& name, std::span<const Argument> arguments) {
+  Device* device = nullptr;
+  for (const Argument& argument : arguments) {
+    if (!argument.array) continue;
+    if (device && device != argument.array->device) {
+      throw py::value_error(name + ": tensors must be on one device, but got " + device->name() +
+                            " and " + argument.array->device->name() + ". Move one with .to(\"" +
+                            device->name() + "\").");
+    }
+    device = argument.array->device;
+  }
+  return device;
+}
+
+void announce_write(ArrayObject& array) {
+  if (!array.base->journal || array.base->journal == Py_None) return;
+  py::object journal = steal(PyObject_CallNoArgs(array.base->journal));
+  if (journal.is_none()) {
+    Py_CLEAR(array.base->journal);
+  } else {
+    journal.attr("before_write")(borrow(&array));
+  }
+}
+
+bool launch(KernelObject& kernel, std::span<Argument> arguments) {
+  Launcher& launcher = kernel.launcher;
+  Device& device = device_of(launcher, arguments);
+  std::vector<py::object> copies;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    ArrayObject* out = arguments[i].array;
+    if (!out || !writes(launcher.access(i))) continue;
+    if (out->readonly) {
+      throw py::value_error("cannot write to a read-only tensor of shape " +
+                            out->layout.shape.str() +
+                            ", such as a broadcast view. Write to a .copy() of it.");
+    }
+    separate_sources(launcher, arguments, *out, copies);
+  }
+  std::shared_ptr<const Plan> plan = plan_for(launcher, device, arguments);
+  if (!plan) return false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    ArrayObject* out = arguments[i].array;
+    if (!out || !writes(launcher.access(i))) continue;
+    if (launcher.access(i) != Access::Sparse) announce_write(*out);
+    ++out->base->version;
+  }
+  observer ? run_observed(kernel, *plan, device, arguments) : run(*plan, device, arguments);
+  return true;
+}
+
+void bind_launches(py::module_& module) {
+  using Self = const KernelObject&;
+  static PyMethodDef methods[] = {method<KernelObject, call<true>, 1, SIZE_MAX>("run"),
+                                  method<KernelObject, call<false>, 1, SIZE_MAX>("accepts"),
+                                  {}};
+  static PyGetSetDef properties[] = {
+      property<KernelObject>("name", [](Self s) { return py::str(s.launcher.name); }),
+      property<KernelObject>("access", [](Self s) { return py::str(s.launcher.letters); }),
+      property<KernelObject>("attributes", [](Self s) { return attributes_of(s); }),
+      property<KernelObject>("program", [](Self s) { return borrow(s.program); }),
+      {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {}};
+  kernel_type = add_type(module, "Kernel",
+                         {"tinyflux._C.Kernel", sizeof(KernelObject), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots});
+  module.def("new_kernel", new_kernel);
+  module.def("set_copy_function", [](py::function f) { copy_array = f.release().ptr(); });
+  module.def("swap_observer", [](py::object next) {
+    PyObject* previous = std::exchange(observer, next.is_none() ? nullptr : next.release().ptr());
+    return previous ? steal(previous) : py::none();
+  });
+  bind_map(module);
+}
+
+}  // namespace tinyflux::bindings

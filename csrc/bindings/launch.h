@@ -1,0 +1,66 @@
+// Kernels as Python objects, and the Python values that they take as operands.
+#pragma once
+
+#include "bindings/objects.h"
+#include "core/launcher.h"
+
+namespace tinyflux::bindings {
+
+struct KernelObject {
+  PyObject_HEAD;
+  Launcher launcher;
+  PyObject* program;  // what Python built a map or reduce kernel from, or null
+};
+
+KernelObject& to_kernel(PyObject* object);
+
+// A tensor, a number or None.
+struct Argument {
+  Argument() = default;
+  explicit Argument(PyObject* object);
+
+  void* address() {
+    return array                               ? array->data()
+           : ref.kind == Operand::Kind::Absent ? nullptr
+                                               : static_cast<void*>(&number);
+  }
+
+  PyObject* object;
+  ArrayObject* array;
+  OperandRef ref;
+  union {
+    double real;
+    int64_t integer;
+  } number;
+};
+
+// Space for one value per operand, on the stack unless there are many.
+template <class T>
+class PerOperand {
+ public:
+  explicit PerOperand(size_t count)
+      : size_(count), heap_(count > kInline ? new T[count] : nullptr) {}
+
+  T* data() { return heap_ ? heap_.get() : inline_; }
+  T& operator[](size_t i) { return data()[i]; }
+  operator std::span<T>() { return {data(), size_}; }
+
+ private:
+  static constexpr size_t kInline = 16;
+  size_t size_;
+  std::unique_ptr<T[]> heap_;
+  T inline_[kInline];
+};
+
+// The device that all the tensors are on, or null if there is no tensor.
+Device* common_device(const std::string& name, std::span<const Argument> arguments);
+
+// Tells the storage's journal, if it has one, that `array` is about to be overwritten.
+void announce_write(ArrayObject& array);
+
+// Runs the kernel now. False, with nothing written, if it declines.
+bool launch(KernelObject& kernel, std::span<Argument> arguments);
+
+void bind_map(py::module_& module);
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,58 @@
+// The extension module tinyflux._C. Its interface is documented in tinyflux/_C.pyi.
+#include "bindings/objects.h"
+#include "core/operators.h"
+#include "core/thread_pool.h"
+
+namespace tinyflux::bindings {
+namespace {
+
+void bind_devices(py::module_& module) {
+  add_device(cpu_device());
+  module.def("add_device",
+             [](const py::capsule& device) { add_device(*device.get_pointer<Device>()); });
+  module.def("synchronize", [](py::handle device) { to_device(device.ptr()).synchronize(); });
+  module.def("empty_cache",
+             [](py::handle device) { to_device(device.ptr()).allocator().empty_cache(); });
+  module.def("reset_peak",
+             [](py::handle device) { to_device(device.ptr()).allocator().reset_peak(); });
+  module.def("memory_stats", [](py::handle device) {
+    const MemoryStats& stats = to_device(device.ptr()).allocator().stats();
+    return py::make_tuple(stats.allocated, stats.peak, stats.reserved);
+  });
+
+  module.def("load_cpu_kernels", load_cpu_kernels);
+  module.def("cpu_instruction_sets", [] {
+    py::list names;
+    for (const std::string& name : cpu_instruction_sets()) names.append(name);
+    return names;
+  });
+  module.def("thread_count", thread_count);
+  module.def("set_thread_count", set_thread_count);
+}
+
+py::dict operator_table() {
+  py::dict table;
+  for (const OperatorInfo& info : kOperators)
+    table[info.name] = py::make_tuple(table.size(), info.arity);
+  return table;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (...) {
+      raise_current_exception();
+    }
+  });
+  module.def("set_dtypes", set_dtypes);
+  module.attr("OPERATORS") = operator_table();
+  bind_devices(module);
+  bind_storage(module);
+  bind_arrays(module);
+  bind_launches(module);
+}
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,62 @@
+// The Python objects that hold storages and views of them. tinyflux/_C.pyi documents their methods.
+#pragma once
+
+#include "bindings/python.h"
+#include "core/layout.h"
+
+namespace tinyflux::bindings {
+
+struct StorageObject {
+  PyObject_HEAD;
+  Storage storage;
+  PyObject* id;       // an int that no other storage ever has
+  PyObject* owner;    // what keeps foreign memory alive, or null
+  PyObject* journal;  // a weak reference to what must hear of writes, or null
+  PyObject* frozen;   // which of the parameters that lie here are frozen, or null
+  PyObject* weak_references;
+  int64_t version;  // counts writes
+  int64_t aliases;  // how many things outside tinyflux can write to the memory
+  int64_t views;    // how many arrays refer to it
+};
+
+// Where a view lies in its storage. It does not keep the memory alive.
+struct PlaceObject {
+  PyObject_HEAD;
+  Layout layout;
+  int64_t offset;
+  int64_t capacity;  // the storage's size
+  Device* device;
+  PyObject* id;  // the storage's
+};
+
+struct ArrayObject : PlaceObject {
+  StorageObject* base;
+  bool readonly;
+
+  char* data() const { return base->storage.at(offset); }
+};
+
+extern PyTypeObject *storage_type, *place_type, *array_type;
+extern PyTypeObject* tensor_type;  // the subclass of Array that new arrays have
+
+inline ArrayObject* as_array(PyObject* object) {
+  bool is_array = Py_TYPE(object) == tensor_type || PyObject_TypeCheck(object, array_type);
+  return is_array ? reinterpret_cast<ArrayObject*>(object) : nullptr;
+}
+
+const PlaceObject& to_place(PyObject* object);
+
+py::object new_storage(Device& device, DType dtype, int64_t size);
+py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, bool readonly);
+
+// A new array over a new storage. The layout must be dense.
+py::object new_array(Device& device, const Layout& layout);
+
+// The view that `key` selects, or None if it is not made of integers, slices, None and `...`.
+py::object basic_index(ArrayObject& self, Arguments key);
+
+void bind_storage(py::module_& module);
+void bind_arrays(py::module_& module);
+void bind_launches(py::module_& module);
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,84 @@
+// Glue for the functions that use CPython's API directly.
+//
+// Tensors and launches do, because they are on every op's path: a fast call costs about 30 ns where
+// pybind11's dispatch costs 400. Everything else is bound with pybind11.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <span>
+
+#include "core/storage.h"
+
+namespace tinyflux::bindings {
+
+namespace py = pybind11;
+
+using Arguments = std::span<PyObject* const>;
+
+// Sets the Python error that corresponds to the C++ exception in flight.
+void raise_current_exception();
+
+// Adapts `py::object f(Self&, Arguments)` to METH_FASTCALL.
+template <class Self, py::object (*F)(Self&, Arguments), size_t Least, size_t Most = Least>
+PyMethodDef method(const char* name) {
+  PyObject* (*call)(PyObject*, PyObject* const*, Py_ssize_t) =
+      [](PyObject* self, PyObject* const* args, Py_ssize_t count) -> PyObject* {
+    try {
+      if (size_t(count) < Least || size_t(count) > Most)
+        throw py::type_error("wrong number of arguments");
+      return F(*reinterpret_cast<Self*>(self), {args, size_t(count)}).release().ptr();
+    } catch (...) {
+      raise_current_exception();
+      return nullptr;
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL};
+}
+
+// Adapts a captureless `[](const Self&) -> py::object` to a read-only attribute.
+template <class Self, class F>
+PyGetSetDef property(const char* name, F, const char* doc = nullptr) {
+  getter get = [](PyObject* self, void*) -> PyObject* {
+    try {
+      return py::object(F{}(*reinterpret_cast<Self*>(self))).release().ptr();
+    } catch (...) {
+      raise_current_exception();
+      return nullptr;
+    }
+  };
+  return {name, get, nullptr, doc};
+}
+
+inline py::object steal(PyObject* object) {
+  if (!object) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+template <class T>
+py::object borrow(T* object) {
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(object));
+}
+
+inline int64_t to_integer(PyObject* object) {
+  Py_ssize_t value = PyNumber_AsSsize_t(object, PyExc_OverflowError);
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+Dims to_dims(PyObject* sequence);
+py::object to_tuple(const Dims& dims);
+
+// Dtypes and devices appear in Python as NumPy dtypes and as names.
+void set_dtypes(const py::tuple& dtypes);
+DType to_dtype(PyObject* object);
+py::object dtype_object(DType dtype);
+
+void add_device(Device& device);
+Device& to_device(PyObject* name);
+py::object device_object(const Device& device);
+
+PyTypeObject* add_type(py::module_& module, const char* name, PyType_Spec spec,
+                       PyTypeObject* base = nullptr);
+
+}  // namespace tinyflux::bindings

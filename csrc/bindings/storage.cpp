@@ -1,0 +1,100 @@
+#include "bindings/objects.h"
+
+#include <structmember.h>
+
+namespace tinyflux::bindings {
+
+PyTypeObject* storage_type;
+
+namespace {
+
+template <class... Args>
+py::object make_storage(Args&&... args) {
+  static int64_t next_id = 0;
+  py::object id = py::int_(++next_id);
+  auto* self = reinterpret_cast<StorageObject*>(
+      steal(storage_type->tp_alloc(storage_type, 0)).release().ptr());
+  try {
+    new (&self->storage) Storage(args...);
+  } catch (...) {
+    Py_DECREF(self);
+    throw;
+  }
+  self->id = id.release().ptr();
+  return steal(reinterpret_cast<PyObject*>(self));
+}
+
+void destroy(StorageObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  if (self->weak_references) PyObject_ClearWeakRefs(reinterpret_cast<PyObject*>(self));
+  if (self->id) self->storage.~Storage();
+  Py_XDECREF(self->id);
+  Py_XDECREF(self->owner);
+  Py_XDECREF(self->journal);
+  Py_XDECREF(self->frozen);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+py::object view(StorageObject& self, Arguments args) {
+  Layout layout{self.storage.dtype, to_dims(args[0]), to_dims(args[1])};
+  if (layout.strides.size() != layout.ndim()) throw py::value_error("one stride for each axis");
+  return new_view(&self, layout, to_integer(args[2]), args.size() > 3 && args[3] == Py_True);
+}
+
+py::object at(StorageObject& self, Arguments args) {
+  const PlaceObject& place = to_place(args[0]);
+  int64_t shift = args.size() > 1 ? to_integer(args[1]) : 0;
+  return new_view(&self, place.layout, place.offset - shift, false);
+}
+
+py::object wrap_memory(uintptr_t address, int64_t size, py::handle dtype, py::handle device,
+                       py::object owner) {
+  py::object result = make_storage(to_device(device.ptr()), to_dtype(dtype.ptr()), size,
+                                   reinterpret_cast<char*>(address));
+  auto* self = reinterpret_cast<StorageObject*>(result.ptr());
+  self->owner = owner.release().ptr();
+  self->aliases = 1;
+  return result;
+}
+
+}  // namespace
+
+py::object new_storage(Device& device, DType dtype, int64_t size) {
+  return make_storage(device, dtype, size);
+}
+
+void bind_storage(py::module_& module) {
+  using Self = const StorageObject&;
+  static PyMethodDef methods[] = {
+      method<StorageObject, view, 3, 4>("view"), method<StorageObject, at, 1, 2>("at"), {}};
+  static PyGetSetDef properties[] = {
+      property<StorageObject>("size", [](Self s) { return py::int_(s.storage.size); }),
+      property<StorageObject>("dtype", [](Self s) { return dtype_object(s.storage.dtype); }),
+      property<StorageObject>("device", [](Self s) { return device_object(s.storage.device); }),
+      property<StorageObject>("address",
+                              [](Self s) { return py::int_(uintptr_t(s.storage.at(0))); }),
+      {}};
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  static PyMemberDef members[] = {
+      {"id", T_OBJECT, offsetof(StorageObject, id), READONLY},
+      {"owner", T_OBJECT, offsetof(StorageObject, owner), READONLY},
+      {"journal", T_OBJECT, offsetof(StorageObject, journal), 0},
+      {"frozen", T_OBJECT, offsetof(StorageObject, frozen), 0},
+      {"version", T_LONGLONG, offsetof(StorageObject, version), 0},
+      {"aliases", T_LONGLONG, offsetof(StorageObject, aliases), 0},
+      {"views", T_LONGLONG, offsetof(StorageObject, views), READONLY},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(StorageObject, weak_references), READONLY},
+      {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, members},
+                         {}};
+  storage_type = add_type(module, "Storage",
+                          {"tinyflux._C.Storage", sizeof(StorageObject), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots});
+  module.def("wrap_memory", wrap_memory);
+}
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,72 @@
+// A caching allocator: takes memory from the system in large segments and carves them up.
+//
+// Freed blocks merge with their neighbours, so the memory in use stays close to what the program
+// needs whatever the mix of sizes, and a training step in its steady state makes no page fault or
+// driver call. The bookkeeping lies outside the blocks, which may therefore be on any device.
+// It is not synchronised: callers hold the GIL.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <map>
+#include <set>
+#include <vector>
+
+namespace tinyflux {
+
+// Where segments come from.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+  virtual char* acquire(size_t bytes) = 0;  // null when there is not enough
+  virtual void release(char* segment, size_t bytes) = 0;
+};
+
+struct MemoryStats {
+  size_t allocated = 0;  // in live blocks
+  size_t peak = 0;       // the most that `allocated` has been
+  size_t reserved = 0;   // in segments
+};
+
+class CachingAllocator {
+ public:
+  // Blocks are multiples of `alignment`. Wholly free segments past `idle_limit` bytes go back.
+  CachingAllocator(MemorySource& source, size_t alignment, size_t idle_limit);
+
+  char* allocate(size_t bytes);  // null when there is not enough, even with the cache emptied
+  void free(char* block, size_t bytes);
+  void empty_cache();
+
+  const MemoryStats& stats() const { return stats_; }
+  void reset_peak() { stats_.peak = stats_.allocated; }
+
+ private:
+  struct Arena {
+    size_t segment_bytes;
+    std::map<char*, size_t> segments;
+    std::map<char*, size_t> gaps;
+    std::set<std::pair<size_t, char*>> gaps_by_size;
+
+    void add_gap(char* start, size_t bytes);
+    void remove_gap(char* start, size_t bytes);
+    bool is_segment(char* start, size_t bytes) const;
+  };
+
+  // Small blocks have an arena of their own, so that a long-lived one pins no large segment, and
+  // the last few freed of each size skip the arena altogether.
+  static constexpr size_t kSmallUnits = 256, kRecentBlocks = 64;
+
+  size_t units(size_t bytes) const { return bytes ? ((bytes - 1) >> shift_) + 1 : 1; }
+  char* carve(Arena& arena, size_t bytes);
+  void merge(Arena& arena, char* block, size_t bytes);
+  void release(Arena& arena, char* segment);
+
+  MemorySource& source_;
+  int shift_;
+  size_t idle_limit_, idle_ = 0;
+  Arena small_{size_t{2} << 20}, large_{size_t{64} << 20};
+  std::array<std::vector<char*>, kSmallUnits + 1> recent_;
+  MemoryStats stats_;
+};
+
+}  // namespace tinyflux

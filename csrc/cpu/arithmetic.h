@@ -1,0 +1,81 @@
+// The functions that map operators call and C has no equivalent for. They follow NumPy.
+#pragma once
+
+#include "core/elements.h"
+#include "cpu/math.h"
+
+namespace tinyflux::cpu {
+
+template <class V>
+inline constexpr bool kIsInteger = std::is_integral_v<Lane<V>>;
+
+template <class V>
+TINYFLUX_INLINE V magnitude(V a) {
+  if constexpr (kIsInteger<V>) {
+    return a < 0 ? -a : a;
+  } else {
+    return fabs(a);
+  }
+}
+
+// Has the sign of `a`. Integers give zero where the hardware would trap.
+template <class V>
+V truncated_remainder(V a, V b) {
+  if constexpr (kIsInteger<V>) {
+    return a % (((b == 0) | (b == -1)) ? V{} + 1 : b);
+  } else {
+    return fmod(a, b);
+  }
+}
+
+// Has the sign of `b`.
+template <class V>
+V floor_remainder(V a, V b) {
+  V rest = truncated_remainder(a, b);
+  rest = ((rest != 0) & ((rest < 0) != (b < 0))) ? rest + b : rest;
+  if constexpr (!kIsInteger<V>) rest = rest == 0 ? copysign(V{}, b) : rest;
+  return rest;
+}
+
+template <class V>
+V floor_divide(V a, V b) {
+  V rest = truncated_remainder(a, b);
+  V borrow = ((rest != 0) & ((rest < 0) != (b < 0))) ? V{} + 1 : V{};
+  if constexpr (kIsInteger<V>) {
+    V quotient = a / (((b == 0) | (b == -1)) ? V{} + 1 : b) - borrow;
+    return b == 0 ? V{} : b == -1 ? -a : quotient;
+  } else {
+    V quotient = rint((a - rest) / b) - borrow;
+    return b == 0 ? a / b : quotient == 0 ? copysign(V{}, a / b) : quotient;
+  }
+}
+
+// An integer to a negative power is the real result truncated.
+template <class V>
+V power(V a, V b) {
+  if constexpr (kIsInteger<V>) {
+    auto scalar = [](int64_t base, int64_t exponent) {
+      if (exponent < 0 && base != 1 && base != -1) return int64_t{0};
+      uint64_t result = 1, factor = base;
+      for (uint64_t bits = exponent; bits; bits >>= 1, factor *= factor) {
+        if (bits & 1) result *= factor;
+      }
+      return int64_t(result);
+    };
+    return lanewise(scalar, a, b);
+  } else {
+    return pow(a, b);
+  }
+}
+
+// What storing in a narrower type and loading again would give.
+template <class V>
+TINYFLUX_INLINE V round_float16(V a) {
+  return lanewise([](float x) { return float(Float16(x)); }, a);
+}
+template <class V>
+TINYFLUX_INLINE V round_bfloat16(V a) {
+  return lanewise([](float x) { return float(BFloat16(x)); }, a);
+}
+
+}  // namespace tinyflux::cpu

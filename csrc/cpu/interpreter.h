@@ -1,0 +1,97 @@
+// Evaluates a map program a tile at a time, so that fusion needs no compiler at run time.
+//
+// Each step is a tight loop over buffers that stay in the first-level cache. An operand that is
+// already dense and of the right type is read, or written, where it lies.
+#pragma once
+
+#include "core/loops.h"
+#include "core/program.h"
+#include "cpu/simd.h"
+#include "cpu/tiles.h"
+
+namespace tinyflux::cpu {
+
+inline constexpr int kMaxOperands = 64, kMaxValues = 512;
+
+// Builds `P<T>` for the program's compute type, unless the program is too large.
+template <template <class> class P>
+PlanPtr plan_for_program(const Request& request) {
+  Program program(request);
+  if (request.operands.size() > kMaxOperands || program.values() > kMaxValues) return nullptr;
+  switch (program.compute) {
+    case DType::Float32: return std::make_unique<P<float>>(request, program);
+    case DType::Float64: return std::make_unique<P<double>>(request, program);
+    case DType::Int64: return std::make_unique<P<int64_t>>(request, program);
+    default: return nullptr;
+  }
+}
+
+// A step's argument. A mask of zero repeats one vector, which is how scalars are held.
+template <class T>
+struct Source {
+  const T* data;
+  int64_t mask;
+};
+
+// Computes `count` elements, a whole number of vectors.
+template <class T>
+using StepFunction = void (*)(T* out, const Source<T>* values, const int* arguments, int64_t count);
+
+template <class T>
+StepFunction<T> step_function(Opcode opcode);  // null outside the operator's domain
+
+template <class T>
+class Interpreter {
+  static constexpr int64_t kBufferElements = 64 * 1024 / sizeof(T), kLargestTile = 4096 / sizeof(T);
+
+ public:
+  // One thread's working memory.
+  struct Frame {
+    alignas(64) T buffers[kBufferElements];
+    alignas(64) T repeated[kLargestTile];
+    Source<T> values[kMaxValues];
+  };
+
+  // Tiles lie along the two loops. The request's outputs come before its inputs.
+  Interpreter(const Request& request, const Program& program, const Loop& rows,
+              const Loop& columns);
+
+  int64_t tile_capacity() const { return capacity_; }
+  int64_t cost() const;  // per element, as `Partition` counts it
+
+  // Call once before using a frame.
+  void begin(Frame& frame) const;
+
+  // Evaluates the tile that starts at `pointers`, and stores each result in its output.
+  void map(Frame& frame, char* const* pointers, Tile tile) const;
+
+  // Evaluates the tile and returns its first result, dense.
+  const T* evaluate(Frame& frame, char* const* pointers, Tile tile) const;
+
+ private:
+  struct Port {
+    TileAccess<T> access;
+    Pitch pitch;
+    bool native;  // of type T, with contiguous rows
+
+    bool is_dense(Tile tile) const {
+      return native && tile.size() % kLanes<T> == 0 &&
+             (tile.rows == 1 || pitch.row == tile.columns * pitch.column);
+    }
+  };
+
+  void assign_buffers();
+  T* buffer(Frame& frame, int value) const { return frame.buffers + offsets_[value]; }
+  void run(Frame& frame, char* const* pointers, Tile tile, T* last) const;
+  const T* expand(Frame& frame, Source<T> value, Tile tile) const;
+
+  Program program_;
+  int outputs_;
+  std::vector<Port> ports_;
+  std::vector<StepFunction<T>> functions_;
+  std::vector<bool> uniform_;  // by value: whether it is the same throughout a tile
+  std::vector<int> offsets_;   // by value: where its buffer is
+  int64_t capacity_;
+};
+
+}  // namespace tinyflux::cpu

@@ -1,0 +1,98 @@
+// "map": (outputs..., inputs...) evaluates a `Program` at every index.
+//
+// The outputs have one shape, to which the inputs broadcast. Any operand may have any dtype and
+// strides, and an input may be an immediate, or exactly the memory of an output.
+#include "cpu/interpreter.h"
+#include "cpu/library.h"
+
+namespace tinyflux::cpu {
+namespace {
+
+// Tiles lie along the output's innermost loop and one more.
+struct Nest {
+  explicit Nest(const Request& request) {
+    int operands = int(request.operands.size());
+    outer = make_loops(request[0].shape, request[0].order(), request.operands);
+    columns = pop_innermost(outer, operands);
+    // An input that is contiguous along another loop is read in square tiles that include it.
+    for (int i = 1; i < operands && !transposes; ++i) {
+      int64_t item = itemsize(request[i].dtype);
+      if (std::abs(columns.steps[i]) <= item) continue;
+      auto along = std::find_if(outer.begin(), outer.end(),
+                                [&](const Loop& loop) { return loop.steps[i] == item; });
+      if ((transposes = along != outer.end())) std::rotate(along, along + 1, outer.end());
+    }
+    rows = pop_innermost(outer, operands);
+  }
+
+  Loops outer;
+  Loop rows, columns;
+  bool transposes = false;
+};
+
+template <class T>
+class Map final : public Plan {
+ public:
+  Map(const Request& request, const Program& program)
+      : nest_(request),
+        interpreter_(request, program, nest_.rows, nest_.columns),
+        operands_(int(request.operands.size())) {
+    int64_t capacity = interpreter_.tile_capacity(), width = capacity;
+    if (nest_.transposes) {
+      int64_t height = std::min<int64_t>(nest_.rows.size, kLanes<T>);
+      width = std::max<int64_t>(capacity / height / kLanes<T> * kLanes<T>, 1);
+    }
+    tile_.columns = std::min(nest_.columns.size, width);
+    tile_.rows = std::min(nest_.rows.size, capacity / tile_.columns);
+    // A tile of whole vectors can be computed where it lies.
+    int64_t multiple = kLanes<T> / std::gcd<int64_t>(tile_.columns, kLanes<T>);
+    if (tile_.rows > multiple && tile_.rows < nest_.rows.size) tile_.rows -= tile_.rows % multiple;
+
+    down_ = ceil_div(nest_.rows.size, tile_.rows);
+    across_ = ceil_div(nest_.columns.size, tile_.columns);
+    tiles_ = Partition(iterations(nest_.outer) * down_ * across_,
+                       tile_.size() * interpreter_.cost(), request.threads);
+  }
+
+  void run(const Launch& launch) const override {
+    tiles_.run([&](int64_t begin, int64_t end, int) {
+      typename Interpreter<T>::Frame frame;
+      interpreter_.begin(frame);
+      int64_t x = 0, y = 0, plane = 0;
+      if (begin > 0)
+        x = begin % across_, y = begin / across_ % down_, plane = begin / across_ / down_;
+      for (int64_t t = begin; t < end; ++t) {
+        run_tile(frame, launch, plane, y * tile_.rows, x * tile_.columns);
+        if (++x < across_) continue;
+        x = 0;
+        if (++y == down_) y = 0, ++plane;
+      }
+    });
+  }
+
+ private:
+  void run_tile(typename Interpreter<T>::Frame& frame, const Launch& launch, int64_t plane,
+                int64_t row, int64_t column) const {
+    char* pointers[kMaxOperands];
+    for (int i = 0; i < operands_; ++i) {
+      pointers[i] =
+          launch.get<char>(i) + row * nest_.rows.steps[i] + column * nest_.columns.steps[i];
+    }
+    advance(nest_.outer, plane, pointers);
+    interpreter_.map(frame, pointers,
+                     {std::min(tile_.rows, nest_.rows.size - row),
+                      std::min(tile_.columns, nest_.columns.size - column)});
+  }
+
+  Nest nest_;
+  Interpreter<T> interpreter_;
+  int operands_;
+  Tile tile_;
+  int64_t down_, across_;
+  Partition tiles_;
+};
+
+const Register map("map", plan_for_program<Map>);
+
+}  // namespace
+}  // namespace tinyflux::cpu
