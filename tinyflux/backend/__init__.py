@@ -1,0 +1,1 @@
+"""Devices, and the optional packages that some features need."""

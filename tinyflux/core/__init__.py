@@ -1,0 +1,1 @@
+"""Tensor, the tape, and the few ops that the tape itself needs."""

@@ -1,0 +1,84 @@
+"""The element types, and how they combine."""
+
+import builtins
+import functools
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tinyflux import _C
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = Any
+
+bool = np.dtype(np.bool_)
+uint8 = np.dtype(np.uint8)
+int8 = np.dtype(np.int8)
+int16 = np.dtype(np.int16)
+int32 = np.dtype(np.int32)
+int64 = np.dtype(np.int64)
+float16 = np.dtype(np.float16)
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+float32 = np.dtype(np.float32)
+float64 = np.dtype(np.float64)
+
+HALVES: tuple[DType, ...] = (float16, bfloat16)
+FLOATS: tuple[DType, ...] = (*HALVES, float32, float64)
+ALL: tuple[DType, ...] = (bool, uint8, int8, int16, int32, int64, *FLOATS)
+_C.set_dtypes(ALL)
+
+# What each byte of `_C.signature` stands for.
+SIGNATURE: tuple[DType | type, ...] = (*ALL, builtins.bool, int, float)
+
+_CANONICAL = {dtype: dtype for dtype in ALL}
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """The supported dtype that `dtype` names."""
+    try:
+        return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
+    except KeyError:
+        raise TypeError(
+            f"tensors cannot hold {np.dtype(dtype)}; the dtypes are {', '.join(map(str, ALL))}. "
+            "Convert the data with .astype first."
+        ) from None
+
+
+def _promote_pair(a: DType, b: DType) -> DType:
+    if a == b:
+        return a
+    if bfloat16 not in (a, b):
+        return as_dtype(np.promote_types(a, b))
+    other = b if a == bfloat16 else a
+    if other == float16:
+        return float32
+    widened = _promote_pair(float16, other)
+    return bfloat16 if widened == float16 else widened
+
+
+def promote(*kinds: DType | type) -> DType:
+    """The dtype in which tensors (given by dtype) and Python numbers (by type) combine.
+
+    Tensors promote as in NumPy. A Python number never widens a tensor of its own kind, and
+    otherwise counts as int64 or float32.
+    """
+    dtypes = [kind for kind in kinds if not isinstance(kind, type)]
+    result = functools.reduce(_promote_pair, dtypes, bool)
+    if result not in FLOATS and any(kind is float for kind in kinds):
+        return float32
+    if result == bool and any(kind is int for kind in kinds):
+        return int64
+    return result
+
+
+def floating(dtype: DType) -> DType:
+    """The narrowest float type that holds every value of `dtype`."""
+    return dtype if dtype in FLOATS else _promote_pair(dtype, float16)
+
+
+def widened(dtype: DType) -> DType:
+    """The type that kernels compute in, and that sums are kept in."""
+    if dtype in FLOATS:
+        return float64 if dtype == float64 else float32
+    return int64

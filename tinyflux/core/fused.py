@@ -1,0 +1,75 @@
+"""Ops that have fast kernels for first-order reverse mode, and a plain definition for the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tinyflux.core.copying import copy
+from tinyflux.core.launch import Declined
+from tinyflux.core.op import Derivative, Op, Wrapped, apply, as_tuple, innermost
+from tinyflux.core.shadows import Shadows
+from tinyflux.core.tape import Tape
+
+
+class Fused(Op):
+    """Call the op itself, rather than `apply`.
+
+    `run` and `pullback` may both launch kernels directly, as nothing differentiates them. `run`
+    may raise `Declined`, in which case `pullback` is not needed. If it returns a tuple, the first
+    `results` items are what `plain` gives, and the rest are only for `pullback`.
+    """
+
+    results = 1
+
+    def plain(self, *args: Any) -> Any:
+        """The same result from ordinary ops: a tensor, or a tuple if `results` is more than 1."""
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> Any:
+        op: Op = self
+        level = innermost()
+        if level is not None:
+            if type(level) is not Tape or level.outer is not None:
+                if level.sees(args):
+                    return self.plain(*args)
+            elif level.reusable:
+                op = _KeepingArguments(self)
+        try:
+            result = apply(op, args)
+        except Declined:
+            return self.plain(*args)
+        if type(result) is not tuple:
+            return result
+        return result[0] if self.results == 1 else result[: self.results]
+
+
+class _KeepingArguments(Wrapped):
+    """For a tape whose reverse pass may yet be differentiated, which needs the plain definition."""
+
+    op: Fused
+
+    def saves(self, active: tuple[bool, ...]) -> set[int]:
+        own = self.op.saves(active)
+        return {i for i in range(len(active) + _MOST_OUTPUTS) if i < len(active) or i in own}
+
+    def pullback(
+        self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[Derivative]:
+        if innermost() is None:
+            return self.op.pullback(dy, values, active)
+        args = [copy(x) if wanted else x for wanted, x in zip(active, values, strict=False)]
+        with Tape() as tape:
+            for wanted, x in zip(active, args, strict=True):
+                if wanted:
+                    tape.watch(x)
+            result = self.op.plain(*args)
+        shadows = Shadows()
+        for y, cotangent in zip(as_tuple(result), as_tuple(dy), strict=False):
+            if cotangent is not None:
+                shadows.add(y, cotangent)
+        tape.reverse(shadows)
+        return [
+            shadows.result(x) if wanted else None for wanted, x in zip(active, args, strict=True)
+        ]
+
+
+_MOST_OUTPUTS = 64

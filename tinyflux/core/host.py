@@ -1,0 +1,229 @@
+"""Exchange with Python and NumPy: copies, shared memory, and steps that NumPy computes."""
+
+import bisect
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.dtypes import DType
+from tinyflux.core.launch import row_major
+from tinyflux.core.observers import observed_by, watching
+from tinyflux.core.tensor import Tensor
+
+NDArray: TypeAlias = np.ndarray[Any, Any]
+
+
+def upload(array: NDArray, device: str = "cpu") -> Tensor:
+    """A new row-major tensor with the values of `array`."""
+    dtype = dtypes.as_dtype(array.dtype)
+    result = _C.empty(array.shape, dtype, device)
+    if device == "cpu" and not array.flags.c_contiguous:
+        _alias(result, None)[...] = array
+    else:
+        result._upload(np.asarray(array, dtype, order="C"))
+    for observer in watching.observers:
+        observer.uploaded(result)
+    return result
+
+
+def download(x: Tensor) -> NDArray:
+    """A new row-major array with the values of `x`."""
+    result = np.empty(x.shape, x.dtype)
+    row_major(x)._download(result)
+    note_read(x)
+    return result
+
+
+def note_read(x: Tensor) -> None:
+    for observer in watching.observers:
+        observer.read(x)
+
+
+class Export:
+    """Stands for memory that has been handed to another library, for as long as that has it."""
+
+    def __init__(self, storage: _C.Storage) -> None:
+        self.storage = storage
+        storage.aliases += 1
+        if storage.journal is not None and (journal := storage.journal()) is not None:
+            journal.seal(storage)  # Writes through the alias will not be announced.
+
+    def __del__(self) -> None:
+        self.storage.aliases -= 1
+
+
+class _Interface:
+    """The base of an array over a tensor's memory."""
+
+    def __init__(self, x: Tensor, export: Export | None) -> None:
+        self.storage, self.export = x._storage, export
+        size = x.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": x.shape,
+            "strides": tuple(stride * size for stride in x._strides),
+            "typestr": "u2" if x.dtype == dtypes.bfloat16 else x.dtype.str,
+            "data": (x._storage.address + x._offset * size, x._readonly),
+        }
+
+
+def _alias(x: Tensor, export: Export | None) -> NDArray:
+    return np.asarray(_Interface(x, export)).view(x.dtype)
+
+
+def export(x: Tensor) -> NDArray:
+    """An array over the memory of a CPU tensor."""
+    array = _alias(x, Export(x._storage))
+    known_memory.add(x._storage)
+    note_read(x)
+    return array
+
+
+class _KnownMemory:
+    """Storages that another library can also reach, so that tensors over them share one storage."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._spaces: dict[tuple[str, DType], list[tuple[int, weakref.ref[_C.Storage]]]] = {}
+        self._sweep_at = 64
+
+    def add(self, storage: _C.Storage) -> None:
+        """Makes one of our own storages recognisable when its memory comes back."""
+        start, size = storage.address, storage.size * storage.dtype.itemsize
+        with self._lock:
+            if size and storage not in self._overlapping(
+                start, start + size, storage.dtype, storage.device
+            ):
+                self._insert(storage)
+
+    def storage_for(
+        self,
+        needed: tuple[int, int],
+        whole: tuple[int, int],
+        dtype: DType,
+        device: str,
+        owner: object,
+    ) -> _C.Storage:
+        """A storage that holds the addresses `needed`, of an allocation that spans `whole`."""
+        size = dtype.itemsize
+        with self._lock:
+            for start, end in (whole, needed):
+                found = self._overlapping(start, end, dtype, device)
+                if not found:
+                    start += (needed[0] - start) % size
+                    storage = _C.wrap_memory(start, (end - start) // size, dtype, device, owner)
+                    self._insert(storage)
+                    return storage
+                for storage in found:
+                    if (
+                        storage.address <= needed[0]
+                        and needed[1] <= storage.address + storage.size * size
+                    ):
+                        return storage
+        raise ValueError(
+            "this memory partly overlaps that of an existing tensor, so gradients could not follow "
+            "writes from one to the other. Share the whole buffer first and slice the tensor, or "
+            "copy with fx.tensor."
+        )
+
+    def _overlapping(self, start: int, end: int, dtype: DType, device: str) -> list[_C.Storage]:
+        # The live entries are disjoint and sorted, so the search can stop at the first miss.
+        entries = self._spaces.get((device, dtype), [])
+        found = []
+        for i in reversed(range(bisect.bisect_left(entries, end, key=lambda entry: entry[0]))):
+            if (storage := entries[i][1]()) is None:
+                del entries[i]
+            elif storage.address + storage.size * dtype.itemsize > start:
+                found.append(storage)
+            else:
+                break
+        return found
+
+    def _insert(self, storage: _C.Storage) -> None:
+        entries = self._spaces.setdefault((storage.device, storage.dtype), [])
+        if len(entries) > self._sweep_at:
+            entries[:] = [entry for entry in entries if entry[1]() is not None]
+            self._sweep_at = 2 * len(entries) + 64
+        bisect.insort(entries, (storage.address, weakref.ref(storage)), key=lambda entry: entry[0])
+
+
+known_memory = _KnownMemory()
+
+
+def can_share(array: NDArray) -> bool:
+    """Whether a tensor can lie exactly where `array` does."""
+    size = array.itemsize
+    aligned = array.flags.aligned and all(stride % size == 0 for stride in array.strides)
+    return aligned and array.dtype.isnative and array.size > 0
+
+
+def share(array: NDArray) -> Tensor:
+    """A tensor over the memory of `array`, or over a copy where that cannot be expressed."""
+    dtype = dtypes.as_dtype(array.dtype)
+    if not can_share(array):
+        return upload(array)
+    root = base = array
+    while (base := getattr(base, "base", None)) is not None:  # type: ignore[assignment]
+        if isinstance(base, np.ndarray):
+            root = base
+    needed, size = byte_bounds(array), dtype.itemsize
+    low, high = byte_bounds(root)
+    whole = min(low, needed[0]), max(high, needed[1])
+    storage = known_memory.storage_for(needed, whole, dtype, "cpu", array)
+    offset = (array.__array_interface__["data"][0] - storage.address) // size
+    strides = [stride // size for stride in array.strides]
+    view = storage.view(array.shape, strides, offset)
+    if view._may_repeat or not array.flags.writeable:
+        return storage.view(array.shape, strides, offset, True)
+    return view
+
+
+def host_step(
+    name: str, function: Callable[..., Sequence[Tensor]], *inputs: Any
+) -> Sequence[Tensor]:
+    """Calls `function(*inputs)` as one opaque step, which a compiled call repeats.
+
+    It must return new tensors, whose shapes follow from those of the inputs, and write no input.
+    """
+    observers = watching.observers
+    if not observers:
+        return function(*inputs)
+    start = time.perf_counter()
+    with observed_by():
+        outputs = function(*inputs)
+    for observer in observers:
+        observer.host_step(name, function, inputs, outputs, time.perf_counter() - start)
+    return outputs
+
+
+def through_numpy(name: str, function: Callable[..., Any], *inputs: Tensor) -> Sequence[Tensor]:
+    """A host step that gives `function` arrays, and takes an array or a tuple of them back."""
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        result = function(*(_alias(x, None) if x.device == "cpu" else download(x) for x in tensors))
+        arrays = result if isinstance(result, tuple) else (result,)
+        return [upload(np.asarray(array), tensors[0].device) for array in arrays]
+
+    return host_step(name, step, *inputs)
+
+
+def from_python(data: object, dtype: DType | None = None) -> NDArray:
+    """Numbers, or nested sequences of them, as an array. Python floats give float32."""
+    array = np.asarray(data, dtype)
+    if dtype is None and array.dtype == dtypes.float64 and not _holds_arrays(data):
+        with np.errstate(over="ignore"):
+            return array.astype(dtypes.float32)
+    return array
+
+
+def _holds_arrays(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return any(type(item) not in (float, int) and _holds_arrays(item) for item in data)
+    return type(data) not in (float, int, bool, range)

@@ -1,0 +1,67 @@
+"""Running kernels. Nothing here is seen by a tape: these are the tools of `Op.run`."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.dtypes import DType
+from tinyflux.core.program import Program, inputs
+from tinyflux.core.tensor import Tensor
+
+
+class Declined(NotImplementedError):
+    """The device has no kernel for these operands. Nothing has been written."""
+
+
+@functools.lru_cache(maxsize=4096)
+def kernel(name: str, access: str, **attributes: int | Iterable[int]) -> _C.Kernel:
+    """The kernel `name` with its attributes fixed. Keep it: it caches its plans.
+
+    `access` has a letter for each operand, as csrc/core/launcher.h defines them: `w` written,
+    `a` read and written, `r` read, `e` read and allowed to be an output, `s` partly updated.
+    """
+    return _C.new_kernel(name, access, attributes, None)
+
+
+def launch(kernel: _C.Kernel, *operands: Any) -> None:
+    """Runs a kernel on tensors, numbers and Nones; in float32, if it declines half precision."""
+    if kernel.run(*operands):
+        return
+    wide = list(operands)
+    halves = [i for i, x in enumerate(operands) if type(x) is Tensor and x.dtype in dtypes.HALVES]
+    for i in halves:
+        wide[i] = _C.empty_like(operands[i], dtypes.float32)
+        if kernel.access[i] != "w":
+            copy_into(wide[i], operands[i])
+    if not (halves and kernel.run(*wide)):
+        given = [f"{x.dtype}{list(x.shape)} on {x.device}" for x in operands if type(x) is Tensor]
+        raise Declined(f"there is no {kernel.name} kernel for {', '.join(given)}.")
+    for i in halves:
+        if kernel.access[i] in "was":
+            copy_into(operands[i], wide[i])
+
+
+_COPIES = {
+    dtype: Program("copy", inputs(1), 1, dtypes.widened(dtype)).map_kernel() for dtype in dtypes.ALL
+}
+
+
+def copy_into(target: Tensor, source: Tensor | float) -> Tensor:
+    """Casts `source`, which must broadcast to `target`, into it."""
+    _COPIES[source.dtype if isinstance(source, Tensor) else target.dtype].run(target, source)
+    return target
+
+
+def duplicate(x: Tensor, dtype: DType | None = None) -> Tensor:
+    """A dense copy with its axes in the same order in memory."""
+    return copy_into(_C.empty_like(x, x.dtype if dtype is None else dtype), x)
+
+
+def row_major(x: Tensor) -> Tensor:
+    """`x` if it is row-major, and otherwise a copy that is."""
+    return x if x._is_row_major else copy_into(_C.empty(x.shape, x.dtype, x.device), x)
+
+
+_C.set_copy_function(duplicate)

@@ -1,0 +1,58 @@
+"""Lets the profiler and the compiler see everything that a thread computes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tinyflux import _C
+from tinyflux.core.tensor import Tensor
+
+
+class Observer:
+    """Is told of each event after it has happened."""
+
+    def launched(
+        self, kernel: _C.Kernel, operands: tuple[Any, ...], variant: str, seconds: float
+    ) -> None:
+        """A kernel ran."""
+
+    def host_step(
+        self,
+        name: str,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Any],
+        outputs: Sequence[Tensor],
+        seconds: float,
+    ) -> None:
+        """`function(*inputs)` made the new tensors `outputs`, by means that were not observed."""
+
+    def read(self, tensor: Tensor) -> None:
+        """A tensor's values reached Python or NumPy."""
+
+    def uploaded(self, tensor: Tensor) -> None:
+        """A new tensor was filled from Python or NumPy data."""
+
+
+class _Watching(threading.local):
+    observers: tuple[Observer, ...] = ()
+
+
+watching = _Watching()
+
+
+def _launched(*event: Any) -> None:
+    for observer in watching.observers:
+        observer.launched(*event)
+
+
+@contextlib.contextmanager
+def observed_by(*observers: Observer) -> Iterator[None]:
+    """Makes exactly these the calling thread's observers."""
+    before, watching.observers = watching.observers, observers
+    hook = _C.swap_observer(_launched if observers else None)
+    try:
+        yield
+    finally:
+        watching.observers = before
+        _C.swap_observer(hook)

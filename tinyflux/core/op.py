@@ -1,0 +1,196 @@
+"""Ops, and the levels of differentiation that see them.
+
+Every computation on tensors is `apply(op, args, out)`. With no differentiation under way that
+just runs the op. Otherwise it goes to the innermost level, which does its own bookkeeping around
+passing the op to the next level out. Levels do that bookkeeping with ordinary ops, which the
+levels outside them see in turn; that is all that nesting takes.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from tinyflux.core.tensor import Tensor
+
+Deferred: TypeAlias = Callable[[Tensor, bool], object]
+"""A derivative not yet computed. `deferred(target, accumulate)` writes it, or adds it, there."""
+
+Derivative: TypeAlias = Tensor | Deferred | None
+"""None stands for zero. A gradient tensor may have the shape that its input was broadcast to."""
+
+_L = TypeVar("_L", bound="Level")
+
+
+class Op:
+    """A computation and its derivatives.
+
+    Arguments are tensors, Python numbers or None; options belong to the op. The rules receive
+    `values`, which is the arguments followed by the outputs, and are written with ordinary ops.
+    """
+
+    name = "op"
+
+    updates = False
+    """Whether the op changes only some elements of `out`. Its pullback then gets the shadow of
+    `out` itself as `dy`, and must zero what the op overwrote."""
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Any:
+        """Launches kernels, applying no other op and writing to nothing but `out`.
+
+        Returns `out` if it was given, and otherwise a tensor, or a tuple of tensors and Nones,
+        each over a new storage. An op that is never applied with `out` may ignore it.
+        """
+        raise NotImplementedError
+
+    def saves(self, active: tuple[bool, ...]) -> Container[int]:
+        """The positions in `values` that `pullback` reads, given which arguments are active.
+
+        Any other tensor reaches it as a `Place`, which has only a shape, a dtype and a layout.
+        """
+        return ()
+
+    def pullback(
+        self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[Derivative]:
+        """A gradient for each argument; those of inactive ones are ignored. `dy` is not written.
+
+        For an op that returns a tuple, `dy` is a tuple too, with None for unused outputs.
+        """
+        raise NotImplementedError(f"{self.name} has no reverse-mode derivative.")
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Any:
+        """The output's tangent as a `Derivative`, or a tuple of them. A None tangent is zero."""
+        raise NotImplementedError(f"{self.name} has no forward-mode derivative.")
+
+
+class Wrapped(Op):
+    """An op that behaves as another does. Subclasses change some part of that."""
+
+    def __init__(self, op: Op) -> None:
+        self.op, self.name, self.updates = op, op.name, op.updates
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Any:
+        return self.op.run(args, out)
+
+    def saves(self, active: tuple[bool, ...]) -> Container[int]:
+        return self.op.saves(active)
+
+    def pullback(
+        self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[Derivative]:
+        return self.op.pullback(dy, values, active)
+
+
+class Level:
+    """One differentiation in progress. It sees ops while it is entered, as a context manager."""
+
+    def __init__(self) -> None:
+        self.outer = innermost()
+        self.depth: int = 1 if self.outer is None else self.outer.depth + 1
+        self.active: dict[int, Any] = {}
+        """By id, the storages whose contents depend on what is being differentiated."""
+        self.shared: set[int] = set()
+        """Those of them that are parameters, which other threads may use meanwhile."""
+        self.nodes: set[int] = set()
+        """By `id()`, the layers being differentiated."""
+        self._thread = threading.get_ident()
+
+    def __enter__(self: _L) -> _L:
+        self._token = _innermost.set(self)
+        _entered.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.remove(self)
+        _innermost.reset(self._token)
+        self.active, self.nodes = {}, set()
+
+    def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
+        """Passes the op outwards. Subclasses add their bookkeeping around this."""
+        return op.run(args, out) if self.outer is None else self.outer.apply(op, args, out)
+
+    def annotate(self, op: Op) -> Op:
+        """What a tape inside this level should record for an op that has just run."""
+        return op if self.outer is None else self.outer.annotate(op)
+
+    def sees(self, args: Sequence[Any]) -> bool:
+        """Whether any of these is active at this level or one outside it."""
+        if any(type(x) is Tensor and x._id in self.active for x in args):
+            return True
+        return self.outer is not None and self.outer.sees(args)
+
+
+_innermost: contextvars.ContextVar[Level | None] = contextvars.ContextVar("level", default=None)
+_entered: list[Level] = []  # in every thread
+
+innermost: Callable[[], Level | None] = _innermost.get
+
+
+def levels() -> Iterator[Level]:
+    """The levels that see the caller's ops, innermost first."""
+    level = innermost()
+    while level is not None:
+        yield level
+        level = level.outer
+
+
+class seen_from:
+    """A context in which only `level` and those outside it see ops."""
+
+    def __init__(self, level: Level | None) -> None:
+        self._level = level
+
+    def __enter__(self) -> None:
+        self._token = _innermost.set(self._level)
+
+    def __exit__(self, *exception: object) -> None:
+        _innermost.reset(self._token)
+
+
+def apply(op: Op, args: tuple[Any, ...], out: Tensor | None = None) -> Any:
+    """Runs `op`, in view of every differentiation in progress."""
+    if not _entered:
+        return op.run(args, out)
+    level = innermost()
+    if level is None or level.depth != len(_entered):
+        _refuse_other_threads(op.name, (*args, out))
+    return op.run(args, out) if level is None else level.apply(op, args, out)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """An op's outputs, whether it has one or several."""
+    return result if type(result) is tuple else (result,)
+
+
+def is_active(x: object) -> bool:
+    """Whether `x` is a tensor that depends on something that the caller is differentiating."""
+    level = innermost()
+    return level is not None and level.sees((x,))
+
+
+def require_constant(x: Tensor, use: str) -> None:
+    """Raises if `use`, which is not differentiable, would drop a gradient of `x`."""
+    if is_active(x):
+        raise TypeError(
+            f"{use} would lose the gradient of a tensor that is being differentiated. Keep the "
+            "value in tensors (make buffers with fx.zeros, and use fx or NumPy functions rather "
+            "than math), or take it as a constant with .item(), .numpy() or fx.stop_gradient."
+        )
+    if _entered:
+        _refuse_other_threads(use, (x,))
+
+
+def _refuse_other_threads(name: str, values: Sequence[object]) -> None:
+    thread = threading.get_ident()
+    for level in tuple(_entered):
+        if level._thread == thread or level in levels():
+            continue
+        for x in values:
+            if type(x) is Tensor and x._id in level.active and x._id not in level.shared:
+                raise RuntimeError(
+                    f"{name} got a tensor that another thread is differentiating, whose gradient "
+                    "would be lost. Do this step in that thread, or pass fx.stop_gradient(x)."
+                )

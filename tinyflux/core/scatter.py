@@ -1,0 +1,140 @@
+"""Reading and writing by index arrays, at a cost proportional to the elements that they select.
+
+The indices are int64 tensors of one shape, one for each leading axis of the array. `axes` gives
+those axes the numbers that the user knows them by, for errors.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.copying import assign, cast
+from tinyflux.core.elementwise import Elementwise
+from tinyflux.core.host import upload
+from tinyflux.core.launch import kernel, launch
+from tinyflux.core.op import Derivative, Op, apply
+from tinyflux.core.program import Expr, inputs
+from tinyflux.core.tensor import Tensor
+
+Axes = tuple[int, ...]
+
+
+class Gather(Op):
+    """`(array, *indices) -> array[indices]`"""
+
+    name = "gather"
+
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes
+        self._kernel = kernel("gather", "wr" + "r" * len(axes), axes=axes)
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        array, index = args[:2]
+        if out is None:
+            out = _C.empty(index.shape + array.shape[len(self.axes) :], array.dtype, array.device)
+        launch(self._kernel, out, *args)
+        return out
+
+    def saves(self, active: tuple[bool, ...]) -> range:
+        return range(1, len(active))
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        indices = values[1:-1]
+
+        def add_back(target: Tensor, accumulate: bool) -> None:
+            scatter(target if accumulate else assign(target, 0), indices, dy, accumulate=True)
+
+        return [add_back]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        return gather(tangents[0], values[1:-1])
+
+
+class Scatter(Op):
+    """`(slices, *indices)`: `out[indices] = slices`, or `+=` with repeats all counted."""
+
+    name = "scatter"
+    updates = True
+
+    def __init__(self, axes: Axes, accumulate: bool) -> None:
+        self.accumulate = accumulate
+        self._kernel = kernel("scatter", "sr" + "r" * len(axes), axes=axes, accumulate=accumulate)
+        self._axes = axes
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        assert out is not None
+        storage = out._storage
+        if storage.journal is not None and (journal := storage.journal()) is not None:
+            journal.before_write(out, args[1:], self._axes)
+        launch(self._kernel, out, *args)
+        return out
+
+    def saves(self, active: tuple[bool, ...]) -> range:
+        return range(1, len(active))
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        indices = values[1:-1]
+        gradient = gather(dy, indices) if active[0] else None
+        if not self.accumulate:
+            scatter(dy, indices, 0)
+            if gradient is not None and indices[0].size > 1:
+                gradient = _keep_last_writes(gradient, indices, dy)
+        return [gradient]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        slices = 0 if tangents[0] is None else tangents[0]
+        return lambda target, _: scatter(target, values[1:-1], slices, self.accumulate)
+
+
+def _if_equal_op() -> Elementwise:
+    first, second, value = inputs(3)
+    return Elementwise(
+        "scatter gradient", Expr("where_positive", Expr("equal", first, second), value), 3
+    )
+
+
+_if_equal = _if_equal_op()
+
+
+def _keep_last_writes(gradient: Tensor, indices: Sequence[Tensor], array: Tensor) -> Tensor:
+    """Zeroes the slices that a later one with the same index overwrote."""
+    shape = indices[0].shape
+    turns = upload(np.arange(indices[0].size).reshape(shape), array.device)
+    # Only the indexed elements of this are ever touched.
+    latest = _C.empty(array.shape[: len(indices)], dtypes.int64, array.device)
+    winners = gather(scatter(latest, indices, turns), indices)
+    trailing = (..., *[None] * (gradient.ndim - len(shape)))
+    return apply(_if_equal, (winners._index(trailing), turns._index(trailing), gradient), gradient)
+
+
+_gather_op, _scatter_op = functools.cache(Gather), functools.cache(Scatter)
+
+
+def gather(array: Tensor, indices: Sequence[Tensor], axes: Axes | None = None) -> Tensor:
+    """`array[indices]`"""
+    return apply(_gather_op(axes or tuple(range(len(indices)))), (array, *indices))
+
+
+def scatter(
+    array: Tensor,
+    indices: Sequence[Tensor],
+    slices: Tensor | float,
+    accumulate: bool = False,
+    axes: Axes | None = None,
+) -> Tensor:
+    """`array[indices] = slices`, broadcasting and casting; or `+=`, with repeats all counted."""
+    if not isinstance(slices, Tensor):
+        slices = assign(_C.empty((), array.dtype, array.device), slices)
+    slices, shape = cast(slices, array.dtype), indices[0].shape + array.shape[len(indices) :]
+    op = _scatter_op(axes or tuple(range(len(indices))), accumulate)
+    return apply(
+        op, (slices if slices.shape == shape else slices._broadcast(shape), *indices), array
+    )

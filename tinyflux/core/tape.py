@@ -1,0 +1,132 @@
+"""Reverse mode: a record of the ops on active values, and the pass that walks it backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any, Protocol, TypeAlias
+
+from tinyflux.core.copying import copy
+from tinyflux.core.journal import Rewind, Saved, save
+from tinyflux.core.op import Level, Op, innermost, levels, seen_from
+from tinyflux.core.shadows import Shadows
+from tinyflux.core.tensor import Tensor
+
+Entry: TypeAlias = tuple[Op, list[Any], tuple[bool, ...], list[Any], Any, bool]
+"""The op; its values, each `Saved`, a place or a number; which arguments were active; their
+places; the output's place, or a tuple of them; and whether that storage was inactive until then."""
+
+Restore: TypeAlias = Callable[[Saved], Tensor]
+
+
+class Postponed(Protocol):
+    """Stands on a tape for entries that are completed only when the reverse pass gets to them."""
+
+    def saves(self, args: tuple[Any, ...]) -> Container[int]: ...
+    def append(self, entry: Entry, out: Tensor | None) -> None: ...
+    def entries(self, restore: Restore) -> list[Entry]: ...
+
+
+class Tape(Level):
+    """Records while it is entered; `reverse` then propagates gradients."""
+
+    def __init__(self, reusable: bool = False) -> None:
+        super().__init__()
+        self.entries: list[Entry | Postponed] = []
+        self.reusable = reusable
+        """Whether it outlives the call that made it, and may be reversed often and from anywhere."""
+        self.postponed: Postponed | None = None
+        """What takes the entries for now, if anything does."""
+
+    def watch(self, x: Tensor) -> None:
+        self.active[x._id] = None
+
+    def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
+        storages, outer = self.active, self.outer
+        active = tuple([type(x) is Tensor and x._id in storages for x in args])
+        first = out is None or out._id not in storages
+        if first and True not in active:
+            return op.run(args, out) if outer is None else outer.apply(op, args, out)
+
+        postponed, nested = self.postponed, outer is not None
+        saved = op.saves(active) if postponed is None else postponed.saves(args)
+        places = [x._place() if type(x) is Tensor else x for x in args]
+        values = places
+        if saved:
+            values = [
+                save(x, nested) if i in saved and type(x) is Tensor else places[i]
+                for i, x in enumerate(args)
+            ]
+        result = op.run(args, out) if outer is None else outer.apply(op, args, out)
+
+        if type(result) is Tensor:
+            if not result._is_float:
+                return result
+            storages[result._id] = None
+            target: Any = result._place()
+            values.append(save(result, nested) if len(args) in saved else target)
+        else:
+            target = tuple([None if y is None else y._place() for y in result])
+            for i, y in enumerate(result):
+                if y is not None and y._is_float:
+                    storages[y._id] = None
+                values.append(
+                    save(y, nested) if y is not None and len(args) + i in saved else target[i]
+                )
+        if outer is not None:
+            op = outer.annotate(op)
+        if postponed is None:
+            self.entries.append((op, values, active, places, target, first))
+        else:
+            postponed.append((op, values, active, places, target, first), out)
+        return result
+
+    def reverse(self, shadows: Shadows) -> None:
+        """Turns cotangents of the final contents of storages into those of the initial ones."""
+        pending = list(self.entries) if self.reusable else self.entries
+        rewind = Rewind()
+        restore = (
+            rewind.restore if innermost() in (self.outer, None) else self._as_constants(rewind)
+        )
+        while pending:
+            entry = pending.pop()
+            if type(entry) is tuple:
+                _reverse_step(entry, shadows, restore)
+            else:
+                pending += entry.entries(restore)  # type: ignore[union-attr]
+            del entry
+
+    def _as_constants(self, rewind: Rewind) -> Restore:
+        """To a differentiation that began after this tape did, what the tape saved is constant."""
+        later = []
+        for level in levels():
+            if level is self.outer:
+                break
+            later.append(level)
+
+        def restore(saved: Saved) -> Tensor:
+            x = rewind.restore(saved)
+            if not any(x._id in level.active for level in later):
+                return x
+            with seen_from(self.outer):
+                return copy(x)
+
+        return restore
+
+
+def _reverse_step(entry: Entry, shadows: Shadows, restore: Restore) -> None:
+    op, values, active, places, target, first = entry
+    dy: Any
+    if type(target) is tuple:
+        dy = tuple([None if place is None else shadows.release(place) for place in target])
+        if all(part is None for part in dy):
+            return
+    elif op.updates:
+        dy = shadows.writable(target) if shadows.holds(target) else None
+    else:
+        dy = shadows.release(target) if first else shadows.take(target)
+    if dy is None or not (op.updates or True in active):
+        return
+    gradients = op.pullback(dy, [restore(v) if type(v) is tuple else v for v in values], active)
+    for wanted, place, gradient in zip(active, places, gradients, strict=False):
+        if wanted and gradient is not None:
+            shadows.add(place, gradient)

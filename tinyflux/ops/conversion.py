@@ -1,0 +1,203 @@
+"""Into and out of tensors, and between dtypes and devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tinyflux import _C
+from tinyflux.backend.discovery import resolve_device
+from tinyflux.core import copying, dtypes, host
+from tinyflux.core.dtypes import DTypeLike
+from tinyflux.core.op import Derivative, Op, apply, require_constant
+from tinyflux.core.tensor import Operand, Tensor, TensorLike
+
+NUMBERS = (float, int, bool)
+
+
+def tensor(data: TensorLike, dtype: DTypeLike = None, device: str | None = None) -> Tensor:
+    """A new tensor holding a copy of `data`.
+
+    Arrays and tensors keep their dtype, and Python floats become float32. Tensors in `data`
+    carry their gradients.
+
+    >>> tensor([[1.0, 2.0], [3.0, 4.0]]).dtype
+    dtype('float32')
+    """
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(data, Tensor):
+        result = to_device(data, device or data.device)
+        return astype(result, result.dtype if dtype is None else dtype, copy=result is data)
+    if isinstance(data, list | tuple) and _holds_tensors(data):
+        return _assemble(data, dtype, device)
+    return host.upload(host.from_python(data, dtype), resolve_device(device))
+
+
+def asarray(
+    data: TensorLike,
+    dtype: DTypeLike = None,
+    *,
+    device: str | None = None,
+    copy: bool | None = None,
+) -> Tensor:
+    """`data` as a tensor, sharing the memory of a tensor or a NumPy array where it can.
+
+    `copy=True` always copies, and `copy=False` raises if sharing is impossible.
+    """
+    if type(data) is Tensor and dtype is None and device is None and not copy:
+        return data
+    if not copy and isinstance(data, Tensor | np.ndarray):
+        stays = device is None or resolve_device(device) == data.device
+        if stays and (dtype is None or dtypes.as_dtype(dtype) == data.dtype):
+            if isinstance(data, Tensor):
+                return data
+            if host.can_share(data):
+                return host.share(data)
+    if copy is False:
+        raise ValueError("asarray cannot share this data's memory; leave out copy=False.")
+    return tensor(data, dtype, device)
+
+
+def operand(x: TensorLike) -> Operand:
+    """`x` as a tensor, unless it is a Python number, which takes the dtype of what it meets."""
+    return x if type(x) is Tensor or type(x) in NUMBERS else asarray(x)
+
+
+def operands(values: Sequence[TensorLike]) -> tuple[Any, ...]:
+    """Each value as an `operand`. Host data goes to the device of the tensors beside it."""
+    device = next((x.device for x in values if type(x) is Tensor), None)
+    return tuple(
+        [
+            x if type(x) is Tensor or type(x) in NUMBERS else asarray(x, device=device)
+            for x in values
+        ]
+    )
+
+
+def _holds_tensors(data: Sequence[Any]) -> bool:
+    kinds = set(map(type, data))
+    if Tensor in kinds:
+        return True
+    nested = not kinds.isdisjoint((list, tuple))
+    return nested and any(isinstance(item, list | tuple) and _holds_tensors(item) for item in data)
+
+
+def _assemble(data: Sequence[Any], dtype: DTypeLike, device: str | None) -> Tensor:
+    items = operands(
+        [asarray(item, dtype) if isinstance(item, list | tuple) else item for item in data]
+    )
+    shapes = {getattr(item, "shape", ()) for item in items}
+    if len(shapes) > 1:
+        raise ValueError(f"the items of a tensor must have one shape, but got {sorted(shapes)}.")
+    if dtype is None:
+        dtype = dtypes.promote(*(getattr(item, "dtype", type(item)) for item in items))
+    home = next(item.device for item in items if isinstance(item, Tensor))
+    result = _C.empty((len(items), *shapes.pop()), dtype, home)
+    for i, item in enumerate(items):
+        copying.assign(result[i, ...], item)
+    return to_device(result, device or home)
+
+
+def astype(
+    x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None
+) -> Tensor:
+    """`x` converted to `dtype`. With `copy=False`, `x` itself if it needs no conversion."""
+    x, dtype = asarray(x), dtypes.as_dtype(dtype)
+    result = copying.cast(to_device(x, device or x.device), dtype)
+    return copying.copy(x) if copy and result is x else result
+
+
+def copy(x: TensorLike, order: str = "K") -> Tensor:
+    """A copy of `x`: row-major ("C"), column-major ("F"), or laid out as `x` is ("K")."""
+    x = asarray(x)
+    if order in ("K", "A"):
+        return copying.copy(x)
+    if order not in ("C", "F"):
+        raise ValueError(f"copy takes the order 'C', 'F', 'A' or 'K', but got {order!r}.")
+    axes = range(x.ndim)[::-1] if order == "F" else None
+    return copying.assign(_C.empty(x.shape, x.dtype, x.device, axes), x)
+
+
+def ascontiguousarray(x: TensorLike, dtype: DTypeLike = None) -> Tensor:
+    """`x` if it is row-major, and otherwise a copy that is."""
+    x = asarray(x, dtype)
+    return x if x._is_row_major else copy(x, "C")
+
+
+class _Transfer(Op):
+    name = "to"
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        return host.host_step(
+            "to", lambda x: [host.upload(host.download(x), self.device)], args[0]
+        )[0]
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        return [to_device(dy, values[0].device)]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        return to_device(tangents[0], self.device)
+
+
+def to_device(x: Tensor, device: str) -> Tensor:
+    """`x` if it is on `device`, and otherwise a copy there."""
+    device = resolve_device(device)
+    return x if x.device == device else apply(_Transfer(device), (x,))
+
+
+def item(x: Tensor) -> Any:
+    """The one element as a Python number, which is a constant to any differentiation."""
+    if x.size != 1:
+        raise ValueError(
+            f"only a tensor of one element converts to a Python number, but got shape {x.shape}. "
+            "Index it, or reduce it with sum, any or all."
+        )
+    host.note_read(x)
+    return x._item()
+
+
+def to_array(x: Tensor, dtype: DTypeLike = None, copy: bool | None = None) -> host.NDArray:
+    """What `np.asarray(x)` gives: an array over the same memory, unless a copy is called for."""
+    require_constant(x, "Converting to a NumPy array")
+    if x.device != "cpu":
+        raise TypeError(f"NumPy cannot share memory on {x.device}; copy it with .numpy().")
+    if not copy and (dtype is None or dtype == x.dtype):
+        return host.export(x)
+    if copy is False:
+        raise ValueError(
+            f"converting {x.dtype} to {np.dtype(dtype)} needs a copy; leave out copy=False."
+        )
+    return np.asarray(host.download(x), dtype)
+
+
+def check_out(name: str, out: object, dtype: dtypes.DType) -> Tensor:
+    """`out` as a tensor, if a result of `dtype` can be stored in it without changing kind."""
+    if isinstance(out, tuple) and len(out) == 1:
+        out = out[0]
+    if isinstance(out, np.ndarray):
+        out = asarray(out, copy=False if out.size else None)
+    if not isinstance(out, Tensor):
+        raise TypeError(f"{name}: out must be a tensor, but got {type(out).__name__}.")
+    if not out._is_float and (dtype in dtypes.FLOATS or (out.dtype == dtypes.bool != dtype)):
+        raise TypeError(
+            f"{name}: cannot store a {dtype} result in a tensor of {out.dtype}. Make that tensor "
+            f"{dtype}, or convert the result with .astype."
+        )
+    return out
+
+
+def store(name: str, result: Tensor, out: object) -> Tensor:
+    """`result`, or `out` holding it: the `out=` of a function that computes into a new tensor."""
+    if out is None:
+        return result
+    target = check_out(name, out, result.dtype)
+    if target.shape != result.shape:
+        raise ValueError(
+            f"{name}: the result has shape {result.shape}, but out has {target.shape}."
+        )
+    return copying.assign(target, result)

@@ -1,0 +1,168 @@
+"""`x[key]` and `x[key] = value`, by NumPy's rules."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinyflux import _C
+from tinyflux.core import dtypes, host
+from tinyflux.core.copying import assign, cast, copy
+from tinyflux.core.scatter import gather, scatter
+from tinyflux.core.tensor import Operand, Shape, Tensor, TensorLike
+from tinyflux.ops.conversion import NUMBERS, asarray, to_device
+from tinyflux.ops.views import moveaxis
+
+
+class Selection(NamedTuple):
+    """An advanced index in the form that gather and scatter take."""
+
+    array: Tensor
+    """A view with the indexed axes first."""
+    indices: list[Tensor]
+    axes: tuple[int, ...]
+    """Which of the tensor's axes those were."""
+    position: int
+    """Where the axes of the indices belong in the result."""
+
+    @property
+    def shape(self) -> Shape:
+        rest = self.array.shape[len(self.indices) :]
+        return (*rest[: self.position], *self.indices[0].shape, *rest[self.position :])
+
+    def read(self) -> Tensor:
+        result = gather(self.array, self.indices, self.axes)
+        return moveaxis(result, self._front, self._placed) if self.position else result
+
+    def write(self, value: Operand, accumulate: bool = False) -> None:
+        if isinstance(value, Tensor):
+            value = cast(_fitted(value, self.shape), self.array.dtype)._broadcast(self.shape)
+            value = moveaxis(value, self._placed, self._front)
+        scatter(self.array, self.indices, value, accumulate, self.axes)
+
+    @property
+    def _front(self) -> range:
+        return range(self.indices[0].ndim)
+
+    @property
+    def _placed(self) -> range:
+        return range(self.position, self.position + self.indices[0].ndim)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    view = x._index(key)
+    if view is None:
+        key = _converted(key, x.device)
+        if (view := x._index(key)) is None:
+            return select(x, key).read()
+    if view.ndim or key is ... or (type(key) is tuple and ... in key):
+        return view
+    return copy(view)  # NumPy gives a scalar here, which later writes do not change.
+
+
+def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
+    if type(value) is not Tensor and type(value) not in NUMBERS:
+        value = asarray(value, x.dtype, device=x.device)
+    view = x._index(key)
+    if view is None:
+        key = _converted(key, x.device)
+        if (view := x._index(key)) is None:
+            return select(x, key).write(value)
+    if type(value) is Tensor:
+        if value._id == view._id and value._mirrors(view) and not view._readonly:
+            return  # Python ends `x[key] += y` by assigning the view to itself.
+        if value.ndim > view.ndim:
+            value = _fitted(value, view.shape)
+    assign(view, value)
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    """`value` without the leading axes of size 1 that an assignment ignores."""
+    given = value.shape
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0, ...]
+    if _C.broadcast_shapes(value.shape, shape) != shape:
+        raise ValueError(f"cannot assign a value of shape {given} to a selection of shape {shape}.")
+    return value
+
+
+def _converted(key: Any, device: str) -> tuple[Any, ...]:
+    """`key` as a tuple of ints, slices, None, `...`, and int64 or boolean tensors."""
+    items = []
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, np.integer):
+            item = operator.index(item)
+        if not (type(item) in (int, slice) or item is None or item is ...):
+            item = _index_tensor(item, device)
+        items.append(item)
+    return tuple(items)
+
+
+def _index_tensor(item: Any, device: str) -> Tensor:
+    if isinstance(item, np.ndarray) and item.dtype.kind == "u":
+        item = item.astype(dtypes.int64)
+    if isinstance(item, list | tuple | range) and not len(item):
+        item = np.empty(0, dtypes.int64)
+    try:
+        index = asarray(item)
+    except (TypeError, ValueError):
+        index = None
+    if index is None or index._is_float:
+        raise IndexError(
+            "an index is made of integers, slices, None, ... and integer or boolean arrays, but "
+            f"got {getattr(item, 'dtype', type(item).__name__)}. Convert floats with .astype(int)."
+        )
+    return index if index.dtype == dtypes.bool else to_device(cast(index, dtypes.int64), device)
+
+
+def _consumed(item: Any) -> int:
+    """How many axes an item of a key indexes."""
+    if type(item) is Tensor and item.dtype == dtypes.bool:
+        return item.ndim
+    return item is not None and item is not ...
+
+
+def select(x: Tensor, key: tuple[Any, ...]) -> Selection:
+    """Resolves a converted key that holds at least one tensor."""
+    spare = x.ndim - sum(map(_consumed, key))
+    basic: list[Any] = []
+    indices: list[Tensor] = []
+    axes: list[int] = []  # in `x`
+    moved: list[int] = []  # in the view that `basic` selects
+    axis = seen = 0
+    for item in key:
+        width = max(spare, 0) if item is ... else _consumed(item)
+        if type(item) is Tensor:
+            found = _positions(item, x, axis) if item.dtype == dtypes.bool else [item]
+            basic += [slice(None)] * width or [None]
+            indices += found
+            axes += range(axis, axis + len(found))
+            moved += range(seen, seen + len(found))
+            seen += len(found)
+        else:
+            basic.append(item)
+            seen += width if item is ... else type(item) is not int
+        axis += width
+    view = x._index(tuple(basic))
+    assert view is not None
+
+    shape = _C.broadcast_shapes(*[index.shape for index in indices])
+    if shape is None:
+        shapes = " and ".join(str(index.shape) for index in indices)
+        raise IndexError(f"index arrays must broadcast together, but got shapes {shapes}.")
+    # Integers count as index arrays here. Those that stand apart put their axes first.
+    slots = [i for i, item in enumerate(key) if type(item) in (Tensor, int)]
+    position = moved[0] if slots[-1] - slots[0] == len(slots) - 1 else 0
+    array = view._permute(moved + [i for i in range(view.ndim) if i not in moved])
+    return Selection(array, [index._broadcast(shape) for index in indices], tuple(axes), position)
+
+
+def _positions(mask: Tensor, x: Tensor, axis: int) -> list[Tensor]:
+    expected = x.shape[axis : axis + mask.ndim]
+    if mask.shape != expected:
+        raise IndexError(
+            f"a boolean index must have the shape of the axes that it indexes, {expected} of "
+            f"{x.shape}, but got {mask.shape}."
+        )
+    found = np.nonzero(np.atleast_1d(host.download(mask)))
+    return [host.upload(positions, x.device) for positions in found]

@@ -1,0 +1,65 @@
+"""Joining tensors. Each is assigned to its part of the result, so these need no rules of their own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.copying import assign
+from tinyflux.core.dtypes import DTypeLike
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.ops.axes import one_axis
+from tinyflux.ops.conversion import asarray, operands, store
+from tinyflux.ops.views import expand_dims, ravel
+
+
+def _parts(name: str, arrays: Iterable[TensorLike]) -> list[Tensor]:
+    values = operands(list(arrays))
+    if not values:
+        raise ValueError(f"{name} needs at least one tensor.")
+    device = next((x.device for x in values if isinstance(x, Tensor)), None)
+    dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in values))
+    return [x if isinstance(x, Tensor) else asarray(x, dtype, device=device) for x in values]
+
+
+def concatenate(
+    arrays: Iterable[TensorLike],
+    /,
+    axis: int | None = 0,
+    out: Any = None,
+    *,
+    dtype: DTypeLike = None,
+) -> Tensor:
+    """Joins tensors along an axis that they have, or flattened if `axis` is None."""
+    parts = _parts("concatenate", arrays)
+    if axis is None:
+        parts, axis = [ravel(x) for x in parts], 0
+    first = parts[0]
+    axis = one_axis("concatenate", axis, first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for x in parts:
+        if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+            raise ValueError(
+                f"concatenate: shapes must agree except on axis {axis}, but got {first.shape} and {x.shape}."
+            )
+    dtype = dtypes.promote(*{x.dtype for x in parts}) if dtype is None else dtypes.as_dtype(dtype)
+    shape = (*before, sum(x.shape[axis] for x in parts), *after)
+    result = _C.empty(shape, dtype, first.device, first._order)
+    start = 0
+    for x in parts:
+        end = start + x.shape[axis]
+        assign(result[(*[slice(None)] * axis, slice(start, end))], x)
+        start = end
+    return store("concatenate", result, out)
+
+
+def stack(
+    arrays: Iterable[TensorLike], /, axis: int = 0, out: Any = None, *, dtype: DTypeLike = None
+) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    parts = _parts("stack", arrays)
+    if other := next((x.shape for x in parts if x.shape != parts[0].shape), None):
+        raise ValueError(
+            f"stack: tensors must have one shape, but got {parts[0].shape} and {other}."
+        )
+    return concatenate([expand_dims(x, axis) for x in parts], axis, out, dtype=dtype)

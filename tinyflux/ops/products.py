@@ -1,0 +1,137 @@
+"""Matrix products."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.copying import cast, deliver
+from tinyflux.core.launch import kernel, launch
+from tinyflux.core.op import Derivative, Op, apply
+from tinyflux.core.tensor import Shape, Tensor, TensorLike
+from tinyflux.ops.activations import EPILOGUES, Activation, split_epilogue, through_epilogue
+from tinyflux.ops.arithmetic import multiply
+from tinyflux.ops.conversion import asarray, operands, store
+from tinyflux.ops.views import reshape
+
+
+def _product_shape(a: Shape, b: Shape) -> Shape | None:
+    batch = () if len(a) == len(b) == 2 else _C.broadcast_shapes(a[:-2], b[:-2])
+    return None if batch is None or a[-1] != b[-2] else (*batch, a[-2], b[-1])
+
+
+class _Gemm(Op):
+    """`(a, b, c) -> activation(a @ b + c)`, for float matrices of one dtype. `c` may be None."""
+
+    name = "matmul"
+
+    def __init__(self, activation: int) -> None:
+        self.activation = activation
+        self._kernel = kernel("gemm", "wrre", activation=activation)
+        self._saved = {
+            (a, b, c): {i for i, read in enumerate((b, a, False, activation)) if read}
+            for a in (False, True)
+            for b in (False, True)
+            for c in (False, True)
+        }
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        a, b, c = args
+        if out is None:
+            out = _C.empty(_product_shape(a.shape, b.shape) or (), a.dtype, a.device)
+        if out.ndim > 2:
+            batch = out.shape[:-2]
+            a, b = a._broadcast(batch + a.shape[-2:]), b._broadcast(batch + b.shape[-2:])
+        launch(self._kernel, out, a, b, c if c is None or c is out else c._broadcast(out.shape))
+        return out
+
+    def saves(self, active: tuple[bool, ...]) -> set[int]:
+        return self._saved[active]  # type: ignore[index]
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        a, b, _, y = values
+        if self.activation:
+            dy = through_epilogue(self.activation, dy, y)
+        return [
+            functools.partial(_deliver_product, dy, b.mT) if active[0] else None,
+            functools.partial(_deliver_product, a.mT, dy) if active[1] else None,
+            dy,
+        ]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        (da, db, total), (a, b, _, y) = tangents, values
+        if da is not None:
+            total = apply(_GEMMS[0], (da, b, total))
+        if db is not None:
+            total = apply(_GEMMS[0], (a, db, total))
+        return through_epilogue(self.activation, total._broadcast(y.shape), y)
+
+
+_GEMMS = [_Gemm(code) for code in range(len(EPILOGUES))]
+
+
+def _deliver_product(a: Tensor, b: Tensor, target: Tensor, accumulate: bool) -> None:
+    fits = a.ndim == b.ndim == 2 or _product_shape(a.shape, b.shape) == target.shape
+    if fits and target.dtype is a.dtype:
+        apply(_GEMMS[0], (a, b, target if accumulate else None), target)
+    else:
+        deliver(apply(_GEMMS[0], (a, b, None)), target, accumulate)
+
+
+def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
+    """`a @ b`. Leading axes broadcast, and a vector is a row on the left or a column on the right."""
+    if type(a) is not Tensor or type(b) is not Tensor:
+        a, b = map(asarray, operands((a, b)))
+    left = a[None] if a.ndim == 1 else a
+    right = b[:, None] if b.ndim == 1 else b
+    shape = _product_shape(left.shape, right.shape) if a.ndim and b.ndim else None
+    if shape is None:
+        raise ValueError(
+            f"matmul: shapes {a.shape} and {b.shape} do not fit (..., n, k) @ (..., k, m). "
+            "Transpose one with .mT, or multiply elementwise with *."
+        )
+    dtype = a.dtype
+    if b.dtype is not dtype:
+        dtype = dtypes.promote(dtype, b.dtype)
+        left, right = cast(left, dtype), cast(right, dtype)
+
+    if not left._is_float:
+        terms = left[..., None], right[..., None, :, :]
+        totals = _C.empty((*shape[:-1], 1, shape[-1]), dtype, a.device)
+        result = multiply.reduce("sum", terms, totals)[..., 0, :]
+    elif (
+        type(out) is Tensor
+        and out.shape == shape
+        and out.dtype is dtype
+        and min(a.ndim, b.ndim) > 1
+    ):
+        return apply(_GEMMS[0], (left, right, None), out)
+    elif left.ndim > right.ndim == 2:
+        result = dense(left, right.mT)
+    else:
+        result = apply(_GEMMS[0], (left, right, None))
+    if a.ndim == 1:
+        result = result[..., 0, :]
+    if b.ndim == 1:
+        result = result[..., 0]
+    return result if out is None else store("matmul", result, out)
+
+
+def dense(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = None
+) -> Tensor:
+    """`activation(x @ weight.T + bias)` as one gemm, for a caller that has checked the shapes."""
+    code, rest = split_epilogue(activation)
+    if bias is not None:
+        bias = cast(bias, weight.dtype)
+    if x.ndim == 2:
+        y = apply(_GEMMS[code], (x, weight.mT, bias))
+    else:
+        *batch, features = x.shape
+        y = apply(_GEMMS[code], (reshape(x, (math.prod(batch), features)), weight.mT, bias))
+        y = reshape(y, (*batch, weight.shape[0]))
+    return y if rest is None else rest(y)
