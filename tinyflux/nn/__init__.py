@@ -1,0 +1,7 @@
+"""Layers and activations."""
+
+from tinyflux.nn.containers import Chain, Flatten
+from tinyflux.nn.layer import Layer
+from tinyflux.nn.linear import Dense
+from tinyflux.ops.activations import gelu, relu, sigmoid
+from tinyflux.ops.transcendental import tanh

@@ -1,0 +1,137 @@
+"""The base class of layers."""
+
+import inspect
+import textwrap
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tinyflux.core.copying import cast
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.ops.conversion import asarray, tensor
+from tinyflux.tree.identity import is_frozen
+from tinyflux.tree.mapping import parameters
+from tinyflux.tree.modes import is_training
+from tinyflux.tree.structure import Node, children
+
+
+class Layer(Node):
+    """Subclass this, set attributes in `__init__`, and define `__call__`.
+
+    Float tensors among the attributes, at any depth, are the layer's parameters, except those
+    under the names in the class's `buffers`. Write to a buffer through `stop_gradient`.
+
+    >>> class Affine(Layer):
+    ...     def __init__(self, size):
+    ...         self.size = size
+    ...         self.scale = tensor([1.0] * size)
+    ...
+    ...     def __call__(self, x):
+    ...         return self.scale * x
+    >>> Affine(3)
+    Affine(3)  # 3 parameters
+    """
+
+    _full_precision: ClassVar[bool] = False
+    """Whether `f16` and `bf16` leave this layer in float32."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, tensor(value) if isinstance(value, np.ndarray) else value)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).")
+
+    @property
+    def training(self) -> bool:
+        """Whether the layer is to train now: as its mode says, or else while it is differentiated."""
+        return is_training(self)
+
+    def _input(self, x: TensorLike, like: Tensor) -> Tensor:
+        """`x` as a tensor with the dtype of `like`. Host data also goes to its device."""
+        if type(x) is not Tensor:
+            x = asarray(x, device=like.device)
+        return x if x.dtype is like.dtype else cast(x, like.dtype)
+
+    def _error(self, expects: str, x: Tensor, fix: str = "") -> ValueError:
+        """The error for an input of the wrong shape. A `Chain` adds where the layer is."""
+        return InputError(self, f"expects {expects}, but got shape {x.shape}. {fix}".rstrip())
+
+    def _arguments(self) -> list[str]:
+        """The constructor's arguments, as far as attributes of the same names give them away."""
+        shown = []
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            if name not in vars(self):
+                continue
+            value = vars(self)[name]
+            if isinstance(parameter.default, bool) and not isinstance(value, bool):
+                value = value is not None  # `bias=True` has become a tensor
+            if isinstance(value, Tensor) or _holds_layers(value):
+                continue
+            if parameter.default is parameter.empty or (name == "activation" and value is not None):
+                shown.append(describe(value))
+            elif value != parameter.default:
+                shown.append(f"{name}={describe(value)}")
+        return shown
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        """What is printed on lines of its own, each after its prefix."""
+        return [(f"{name}=", value) for name, value in vars(self).items() if _holds_layers(value)]
+
+    def _title(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._arguments())})"
+
+    def __repr__(self) -> str:
+        return _show(self, "", "")
+
+
+class InputError(ValueError):
+    """A layer got an input that it cannot take."""
+
+    def __init__(self, layer: Layer, problem: str) -> None:
+        super().__init__(layer, problem)
+        self.position = ""
+
+    def __str__(self) -> str:
+        layer, problem = self.args
+        return f"{layer._title()}{self.position and ' at model' + self.position} {problem}"
+
+
+def describe(value: Any) -> str:
+    """A value as it would be written in a call."""
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _holds_layers(value: Any) -> bool:
+    return isinstance(value, Layer) or any(
+        _holds_layers(child) for _, child in children(value) or ()
+    )
+
+
+def _show(value: Any, prefix: str, suffix: str, ancestors: tuple[int, ...] = ()) -> str:
+    if id(value) in ancestors:
+        return f"{prefix}...{suffix}"
+    if isinstance(value, Layer):
+        opening, closing, parts = f"{type(value).__name__}(", ")", value._parts()
+        lines = [f"{argument}," for argument in value._arguments()]
+        suffix += _count(value)
+        if not parts:
+            return f"{prefix}{value._title()}{suffix}"
+    elif _holds_layers(value):
+        keyed = isinstance(value, dict)
+        opening, closing, lines = *("{}" if keyed else "[]"), []
+        parts = [(f"{key!r}: " if keyed else "", child) for key, child in children(value) or ()]
+    else:
+        return f"{prefix}{describe(value)}{suffix}"
+    lines += [_show(part, label, ",", (*ancestors, id(value))) for label, part in parts]
+    body = textwrap.indent("\n".join(lines), "  ")
+    return f"{prefix}{opening}\n{body}\n{closing}{suffix}"
+
+
+def _count(layer: Layer) -> str:
+    own = parameters(layer).values()
+    total, frozen = sum(x.size for x in own), sum(x.size for x in own if is_frozen(x))
+    if not total:
+        return ""
+    return f"  # {total:,} parameter{'s' * (total != 1)}" + (
+        f", {frozen:,} frozen" if frozen else ""
+    )

@@ -1,0 +1,129 @@
+"""Enzyme's annotations, which say how each argument of a function is differentiated."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tinyflux.core.copying import zeros_like
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops.conversion import asarray
+from tinyflux.tree.mapping import map_distinct
+from tinyflux.tree.structure import BUFFER, Leaf, Node, counterpart, leaves, rebuild, unwrap
+
+
+def with_tensors(tree: Any) -> Any:
+    """`tree` with tensors over the memory of its NumPy arrays; itself, if it has none."""
+    if type(tree) is Tensor or isinstance(tree, Node):
+        return tree
+    if not any(_is_numeric_array(leaf.value) for leaf in leaves(tree)):
+        return tree
+    return rebuild(
+        tree, lambda _, x, __: asarray(x) if _is_numeric_array(x) else x, into_nodes=False
+    )
+
+
+def _is_numeric_array(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm"
+
+
+def make_zero(tree: Any) -> Any:
+    """A tree like `tree`, with zeros for its float tensors and None for buffers and integers."""
+
+    def zero(leaf: Leaf) -> Tensor | None:
+        return zeros_like(leaf.value) if leaf.value._is_float and leaf.role is not BUFFER else None
+
+    zeros = map_distinct(zero, tree)
+    return rebuild(zeros, lambda _, x, __: 0.0 if isinstance(x, float) else x)
+
+
+class Duplicated(Node):
+    """A tree, `val`, with a shadow of the same structure, `dval`, that holds its derivatives.
+
+    It is differentiated in place, and is called, saved and optimised as `val` is.
+
+    >>> x = Duplicated(asarray([1.0, 2.0]))
+    >>> x.dval
+    tensor([0., 0.], dtype=float32)
+    """
+
+    _stands_for = "val"
+
+    def __init__(self, val: Any, dval: Any = None) -> None:
+        if isinstance(val, numbers.Number) or isinstance(dval, numbers.Number):
+            raise TypeError(
+                f"Duplicated needs memory to write derivatives to, but got the number {val!r}. "
+                "Use Active(number) with autodiff, or make it a tensor."
+            )
+        if isinstance(val, Duplicated | Const | Active):
+            raise TypeError(
+                f"Duplicated takes a tree, but got a {type(val).__name__}; pass its .val."
+            )
+        self.val = with_tensors(val)
+        self.dval = make_zero(self.val) if dval is None else with_tensors(dval)
+        pair_up(self.val, self.dval)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.val(*args, **options)
+
+    def __repr__(self) -> str:
+        return f"Duplicated({self.val!r})"
+
+
+def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[Leaf, Tensor]]:
+    """Each float tensor of `val` that is no buffer, with its shadow. A None shadow leaves it out."""
+    shadows = {leaf.path: leaf.value for leaf in leaves(dval)}
+    pairs = []
+    for leaf in leaves(val, nodes):
+        x = leaf.value
+        if type(x) is not Tensor or not x._is_float or leaf.role is BUFFER:
+            continue
+        if (shadow := shadows.get(leaf.path)) is None:
+            everything = {other.path: other.value for other in leaves(dval, options=True)}
+            if (shadow := counterpart(everything, leaf.path, "Duplicated")) is None:
+                continue
+        if type(shadow) is not Tensor or (shadow.shape, shadow.dtype, shadow.device) != (
+            x.shape,
+            x.dtype,
+            x.device,
+        ):
+            raise ValueError(
+                f"Duplicated: a shadow must match its value, but {leaf.name or 'the value'} is "
+                f"{_describe(x)} and its shadow is {_describe(shadow)}. Make it with make_zero."
+            )
+        pairs.append((leaf, shadow))
+    return pairs
+
+
+def _describe(x: Any) -> str:
+    return f"{x.dtype}{list(x.shape)} on {x.device}" if isinstance(x, Tensor) else repr(x)
+
+
+class Const:
+    """An argument that is constant on entry. Active values written into it keep their gradients."""
+
+    def __init__(self, val: Any) -> None:
+        self.val = val
+
+    def __repr__(self) -> str:
+        return f"Const({self.val!r})"
+
+
+class Active:
+    """A number that `autodiff` differentiates by value."""
+
+    def __init__(self, val: Any) -> None:
+        if not isinstance(val, numbers.Real) and getattr(val, "shape", None) != ():
+            raise TypeError(
+                f"Active takes one number, but got {type(val).__name__}. Differentiate an array "
+                "or a tree as Duplicated(x), and read its .dval."
+            )
+        self.val = val
+
+    def __repr__(self) -> str:
+        return f"Active({self.val!r})"
+
+
+def constant(argument: Any) -> Any:
+    """What a function receives for an argument that is not differentiated."""
+    return with_tensors(unwrap(argument.val if isinstance(argument, Const) else argument))

@@ -1,0 +1,98 @@
+"""`autodiff`: Enzyme's interface, in which derivatives go in and out through shadows."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinyflux.core.op import is_active, seen_from
+from tinyflux.core.shadows import Shadows
+from tinyflux.core.tangents import Tangents
+from tinyflux.core.tape import Tape
+from tinyflux.transforms.annotations import Active, constant
+from tinyflux.transforms.forward import tangent_of
+from tinyflux.transforms.reverse import check_loss, seed_loss, watch_shadowed
+from tinyflux.transforms.variables import Shadowed, fits, number
+
+
+class Mode(enum.Enum):
+    """The direction of `autodiff`, and whether it also returns the function's value."""
+
+    Reverse = enum.auto()
+    ReverseWithPrimal = enum.auto()
+    Forward = enum.auto()
+    ForwardWithPrimal = enum.auto()
+
+
+Reverse, ReverseWithPrimal, Forward, ForwardWithPrimal = Mode
+
+
+def autodiff(mode: Mode, f: Callable[..., Any], *args: Any) -> Any:
+    """Differentiates `f(*args)` as the annotations say. A plain argument is `Const`.
+
+    In `Reverse` mode `f` returns a scalar or None, and the result has a float for each `Active`
+    argument and None for the rest. A shadow holds the cotangent of its argument's final contents
+    on entry, and of its initial contents on exit: so an argument that is only read accumulates
+    its gradient, and the shadow of one that is overwritten is a seed, and ends at zero.
+
+    In `Forward` mode shadows are tangents, and the result is the tangent of what `f` returns.
+    The shadow of an overwritten argument is updated with it.
+
+    The modes `WithPrimal` return a pair of that result and the value of `f`.
+
+    >>> autodiff(Reverse, lambda x, y: x * y, Active(2.0), 3.0)
+    (3.0, None)
+    """
+    if not isinstance(mode, Mode):
+        raise TypeError(
+            f"autodiff takes a mode first, as in autodiff(Reverse, f, ...), but got {mode!r}."
+        )
+    result = (_reverse if mode in (Reverse, ReverseWithPrimal) else _forward)(f, args)
+    return result if mode in (ReverseWithPrimal, ForwardWithPrimal) else result[0]
+
+
+def _reverse(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    shadowed = Shadowed(args)
+    numbers = {
+        i: number(argument.val) for i, argument in enumerate(args) if isinstance(argument, Active)
+    }
+    values = [numbers[i] if i in numbers else constant(argument) for i, argument in enumerate(args)]
+    with Tape() as tape:
+        watch_shadowed(tape, shadowed)
+        for x in numbers.values():
+            tape.watch(x)
+        value = f(*values)
+    loss = None if value is None else check_loss(value)
+    shadows = Shadows()
+    shadowed.seed(shadows, zero=False)
+    if loss is not None:
+        seed_loss(shadows, loss)
+    tape.reverse(shadows)
+    shadowed.collect(shadows.result)
+
+    results: list[Any] = [None] * len(args)
+    for i, x in numbers.items():
+        derivative = shadows.result(x)  # A float could not carry an outer level's derivative.
+        results[i] = derivative if is_active(derivative) else derivative.item()
+    return tuple(results), value
+
+
+def _forward(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    if any(isinstance(argument, Active) for argument in args):
+        raise TypeError(
+            "forward mode needs a tangent, which Active does not have. Use "
+            "Duplicated(tensor(x), tensor(dx)), or jvp(f, (x,), (dx,))."
+        )
+    shadowed, values = Shadowed(args), [constant(argument) for argument in args]
+    level = Tangents()
+    shadowed.enter(level)
+    for x, shadow in sorted(shadowed.distinct(), key=lambda pair: not fits(*pair)):
+        if fits(x, shadow):
+            level.supply(x, shadow._storage)
+        else:
+            level.write(x, shadow)
+    with level:
+        value = f(*values)
+        if shadowed.was_written():
+            with seen_from(level.outer):
+                shadowed.collect(level.result)
+        return tangent_of(level, value), value

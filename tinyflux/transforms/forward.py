@@ -1,0 +1,109 @@
+"""Forward mode, and the derivative matrices and products that the two modes give together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinyflux.core.copying import assign, copy, zeros_like
+from tinyflux.core.op import seen_from
+from tinyflux.core.tangents import Tangents
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.creation import zeros
+from tinyflux.transforms.reverse import gradient, matched, refuse_annotations, vjp
+from tinyflux.transforms.variables import Variable, number
+from tinyflux.tree.structure import BUFFER, Path, Role, rebuild
+
+
+def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*args)` and its derivative in the direction `tangents`, in which None stands for zero.
+
+    It takes one pass, and no memory that grows with the length of the computation.
+
+    >>> jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
+    (tensor(6., dtype=float64), tensor(3., dtype=float64))
+    """
+    if not (
+        isinstance(args, tuple | list)
+        and isinstance(tangents, tuple | list)
+        and len(args) == len(tangents)
+    ):
+        raise TypeError(
+            "jvp takes a tuple of arguments and a tuple with a tangent for each: jvp(f, (x,), (dx,))."
+        )
+    refuse_annotations("jvp", args)
+    variables = [Variable(argument) for argument in args]
+    level = Tangents()
+    for variable, tangent in zip(variables, tangents, strict=True):
+        variable.enter(level)
+        for x, dx in matched("jvp", {path: x for path, x, _ in variable.leaves}, tangent):
+            level.write(x, dx)
+    with level:
+        value = f(*[variable.value for variable in variables])
+        derivative = tangent_of(level, value)
+    for variable in variables:
+        variable.copy_back()
+    return value, derivative
+
+
+def tangent_of(level: Tangents, value: Any) -> Any:
+    """A tree like `value` with its tangents, in memory of their own."""
+
+    def tangent(_: Path, y: Any, role: Role) -> Any:
+        if isinstance(y, float | np.floating):
+            return number(0.0)
+        if type(y) is not Tensor or not y._is_float or role is BUFFER:
+            return None
+        dy = level.of(y)
+        return zeros_like(y) if dy is None else copy(dy)
+
+    with seen_from(level.outer):
+        return rebuild(value, tangent)
+
+
+def _one_tensor(caller: str, x: TensorLike) -> Tensor:
+    x = number(x) if isinstance(x, float) else asarray(x)
+    if not x._is_float:
+        raise TypeError(
+            f"{caller} needs a float tensor, but got {x.dtype}. Convert it with .astype."
+        )
+    return x
+
+
+def jacobian(f: Callable[[Tensor], Tensor], x: TensorLike) -> Tensor:
+    """The derivative of each element of `f(x)` by each of `x`, with shape `f(x).shape + x.shape`.
+
+    `f` runs once, and the reverse pass once for each element of its result.
+    """
+    x = _one_tensor("jacobian", x)
+    y, pullback = vjp(lambda x: _tensor_result(f(x)), x)
+    result = zeros((y.size, *x.shape), x.dtype, device=x.device)
+    for i in range(y.size):
+        seed = zeros(y.size, y.dtype, device=y.device)
+        seed[i] = 1
+        assign(result[i, ...], pullback(seed.reshape(y.shape))[0])
+    return result.reshape(y.shape + x.shape)
+
+
+def _tensor_result(y: Any) -> Tensor:
+    if isinstance(y, dict) or y is None:
+        raise TypeError(
+            f"jacobian needs a function that returns one tensor, but got {type(y).__name__}."
+        )
+    return asarray(y)
+
+
+def hessian(f: Callable[[Tensor], Tensor], x: TensorLike) -> Tensor:
+    """The second derivatives of the scalar `f(x)`, with shape `x.shape + x.shape`."""
+    return jacobian(lambda x: gradient(f, x)[0], _one_tensor("hessian", x))
+
+
+def hvp(f: Callable[[Any], Tensor], x: Any, v: Any) -> Any:
+    """The Hessian of the scalar `f(x)` times `v`, for about the cost of two gradients.
+
+    `x` is a tensor, or any tree; `v` and the result are like it.
+    """
+    if isinstance(x, list) and all(isinstance(item, int | float) for item in x):
+        x = asarray(x, float)
+    return jvp(lambda x: gradient(f, x)[0], (x,), (v,))[1]

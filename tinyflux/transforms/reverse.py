@@ -1,0 +1,231 @@
+"""Gradients: `gradient`, `withgradient`, `vjp` and `Tape`."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tinyflux import _C
+from tinyflux.core import tape as core
+from tinyflux.core.copying import assign
+from tinyflux.core.op import innermost, seen_from
+from tinyflux.core.shadows import Shadows
+from tinyflux.core.tensor import Place, Tensor
+from tinyflux.ops.conversion import asarray
+from tinyflux.transforms.annotations import Active, Const, Duplicated, constant
+from tinyflux.transforms.variables import Shadowed, Variable
+from tinyflux.tree.structure import counterpart, leaves, name_of
+
+
+class WithGradient(NamedTuple):
+    """What `withgradient` returns."""
+
+    val: Any
+    grad: tuple[Any, ...]
+
+
+def gradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> tuple[Any, ...]:
+    """The gradient of the scalar `f(*args)` with respect to each argument, shaped like it.
+
+    Unused parameters get zeros; integers, buffers and frozen parameters get None. If `f`
+    overwrites an argument, the write happens and the gradient is for the contents on entry.
+
+    If any argument is annotated, only the `Duplicated` ones are differentiated, and the result is
+    their shadows: zeroed first, or added to if `zero` is false.
+
+    >>> gradient(lambda x, y: x * y**2, 2.0, 3.0)
+    (tensor(9., dtype=float64), tensor(12., dtype=float64))
+    """
+    return withgradient(f, *args, zero=zero).grad
+
+
+def withgradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> WithGradient:
+    """`f(*args)` and its gradient, as `(val, grad)`. See `gradient`.
+
+    If `f` returns a tuple, its first item is differentiated, and `val` is all of it.
+    """
+    if any(isinstance(argument, Duplicated | Const | Active) for argument in args):
+        return _into_shadows(f, args, zero)
+    variables = [Variable(argument) for argument in args]
+    with core.Tape() as tape:
+        _watch(tape, variables)
+        value = f(*[variable.value for variable in variables])
+    shadows = Shadows()
+    seed_loss(shadows, value)
+    tape.reverse(shadows)
+    for variable in variables:
+        variable.copy_back()
+    return WithGradient(
+        value, tuple([variable.derivative(shadows.result) for variable in variables])
+    )
+
+
+def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> WithGradient:
+    if any(isinstance(argument, Active) for argument in args):
+        raise TypeError(
+            "gradient does not take Active. Pass the number itself, as in gradient(f, 3.0), or use "
+            "autodiff(Reverse, f, Active(3.0))."
+        )
+    if not any(isinstance(argument, Duplicated) for argument in args):
+        raise TypeError(
+            "once any argument is annotated, gradient differentiates only the Duplicated ones, and "
+            "there are none. Call gradient(f, Duplicated(model), Const(x))."
+        )
+    shadowed, values = Shadowed(args), [constant(argument) for argument in args]
+    with core.Tape() as tape:
+        watch_shadowed(tape, shadowed)
+        value = f(*values)
+    check_loss(value)
+    shadows = Shadows()
+    # What a shadow holds is added to the gradient. It is not a cotangent of the final contents,
+    # which would be carried back through any write to the argument.
+    adds_last = not zero and shadowed.was_written()
+    if not adds_last:
+        shadowed.seed(shadows, zero)
+    seed_loss(shadows, value)
+    tape.reverse(shadows)
+    shadowed.collect(shadows.result, accumulate=adds_last)
+    return WithGradient(value, tuple([a.dval if isinstance(a, Duplicated) else None for a in args]))
+
+
+def _watch(tape: core.Tape, variables: Sequence[Variable]) -> None:
+    for variable in variables:
+        variable.enter(tape)
+        for leaf in variable.leaves:
+            tape.watch(leaf.value)
+
+
+def watch_shadowed(tape: core.Tape, shadowed: Shadowed) -> None:
+    shadowed.enter(tape)
+    for x, _ in shadowed.pairs:
+        tape.watch(x)
+
+
+def check_loss(value: Any) -> Tensor | None:
+    """The tensor to differentiate in what a function returned, or None if it is a constant."""
+    loss = value[0] if isinstance(value, tuple) and value else value
+    if type(loss) is Tensor and loss.size == 1:
+        return loss if loss._is_float else None
+    if isinstance(loss, numbers.Real):
+        return None
+    got = f"shape {loss.shape}" if isinstance(loss, Tensor) else type(loss).__name__
+    raise ValueError(
+        f"a gradient needs a scalar loss, but the function returned {got}. Reduce it with .sum() "
+        "or .mean(), or use vjp or jacobian."
+    )
+
+
+def seed_loss(shadows: Shadows, value: Any) -> None:
+    if (loss := check_loss(value)) is not None:
+        shadows.add(loss, assign(_C.empty_like(loss), 1))
+
+
+def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`y = f(*args)`, and a function from a cotangent shaped like `y` to the gradient of each argument.
+
+    That function can be called any number of times, whatever has been overwritten since.
+
+    >>> y, pullback = vjp(lambda x: x * x, asarray([1.0, 2.0]))
+    >>> pullback(asarray([1.0, 10.0]))
+    (tensor([ 2., 40.], dtype=float32),)
+    """
+    refuse_annotations("vjp", args)
+    variables = [Variable(argument) for argument in args]
+    with core.Tape(reusable=True) as tape:
+        _watch(tape, variables)
+        value = f(*[variable.value for variable in variables])
+    for variable in variables:
+        variable.copy_back()
+    outputs = {
+        path: y._place() for path, y, _ in leaves(value) if type(y) is Tensor and y._is_float
+    }
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        shadows = Shadows()
+        for place, seed in matched("pullback", outputs, cotangent):
+            shadows.add(place, seed)
+        tape.reverse(shadows)
+        return tuple([variable.derivative(shadows.result) for variable in variables])
+
+    return value, pullback
+
+
+def matched(caller: str, places: dict[Any, Any], tree: Any) -> list[tuple[Any, Tensor]]:
+    """Each of `places`, which are by path, with the derivative that `tree` has for it."""
+    given = (
+        {(): tree}
+        if list(places) == [()]
+        else {x.path: x.value for x in leaves(tree, options=True)}
+    )
+    pairs = []
+    for path, place in places.items():
+        if (derivative := counterpart(given, path, caller)) is not None:
+            pairs.append((place, _shaped_like(caller, name_of(path), derivative, place)))
+    return pairs
+
+
+def _shaped_like(caller: str, name: str, derivative: Any, place: Place) -> Tensor:
+    result = asarray(derivative, place.dtype, device=place.device)
+    if result.shape != place.shape:
+        raise ValueError(
+            f"{caller}: the derivative given for {name or 'the value'} must have shape "
+            f"{place.shape}, but has {result.shape}."
+        )
+    return result
+
+
+def refuse_annotations(caller: str, args: Sequence[Any]) -> None:
+    for argument in args:
+        if isinstance(argument, Const | Active):
+            raise TypeError(
+                f"{caller} differentiates every argument, but got {type(argument).__name__}. Close "
+                "over constants, as in lambda x: f(x, c), or use autodiff."
+            )
+
+
+class Tape:
+    """Records what a block of code does with some trees, which are watched in place.
+
+    >>> x = asarray([1.0, 2.0])
+    >>> with Tape(x) as tape:
+    ...     loss = (x * x).sum()
+    >>> tape.gradient(loss)
+    (tensor([2., 4.], dtype=float32),)
+    """
+
+    def __init__(self, *trees: Any) -> None:
+        refuse_annotations("Tape", trees)
+        for tree in trees:
+            if isinstance(tree, numbers.Number):
+                raise TypeError(
+                    f"Tape watches tensors in place, but got {tree!r}. Make it a tensor."
+                )
+        self._trees = trees
+        self._tape: core.Tape | None = None
+
+    def __enter__(self) -> "Tape":
+        if self._tape is not None:
+            raise RuntimeError("a Tape records one block. Make a new one for the next.")
+        self._variables = [Variable(tree, in_place=True) for tree in self._trees]
+        self._tape = core.Tape(reusable=True).__enter__()
+        _watch(self._tape, self._variables)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        assert self._tape is not None
+        self._tape.__exit__(*exception)
+
+    def gradient(self, loss: Any) -> tuple[Any, ...]:
+        """The gradient of `loss` for each watched tree, as `gradient` gives it."""
+        if (tape := self._tape) is None:
+            raise RuntimeError(
+                "this Tape has recorded nothing. Compute the loss under `with Tape(...)`."
+            )
+        with seen_from(tape.outer if innermost() is tape else innermost()):
+            shadows = Shadows()
+            seed_loss(shadows, loss)
+            tape.reverse(shadows)
+            Shadowed(self._trees).collect(shadows.result)
+            return tuple(
+                tree.dval if isinstance(tree, Duplicated) else variable.derivative(shadows.result)
+                for tree, variable in zip(self._trees, self._variables, strict=True)
+            )

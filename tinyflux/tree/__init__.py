@@ -1,0 +1,1 @@
+"""Trees: tensors nested freely in layers, lists, tuples, dicts, named tuples and dataclasses."""

@@ -1,0 +1,54 @@
+"""Which tensors are one parameter, and which parameters are frozen."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from tinyflux import _C
+from tinyflux.core import copying
+from tinyflux.core.tensor import Tensor
+from tinyflux.tree.structure import BUFFER, Leaf, Role
+
+
+def elements(x: Tensor) -> Hashable:
+    """Equal for tensors over the same elements, such as `W` and `W.T`, which are one parameter."""
+    if x._covers_storage:
+        return x._id
+    runs: list[tuple[int, int]] = []
+    for stride, size in sorted(zip(map(abs, x._strides), x.shape, strict=True)):
+        if size != 1 and stride:
+            if runs and runs[-1][0] * runs[-1][1] == stride:
+                stride, size = runs[-1][0], runs.pop()[1] * size
+            runs.append((stride, size))
+    return x._id if runs == [(1, x._storage.size)] else (x._id, x._span[0], *runs)
+
+
+def is_frozen(x: Tensor) -> bool:
+    frozen = x._storage.frozen
+    return frozen is not None and elements(x) in frozen
+
+
+def is_trainable(x: Any, role: Role) -> bool:
+    return type(x) is Tensor and x._is_float and role is not BUFFER and not is_frozen(x)
+
+
+def set_frozen(x: Tensor, frozen: bool) -> None:
+    before, own = x._storage.frozen or frozenset(), {elements(x)}
+    x._storage.frozen = (before | own if frozen else before - own) or None
+
+
+def retie(aliases: Sequence[Tensor], value: Tensor) -> list[Tensor]:
+    """Views of one copy of `value` that stand to each other as `aliases` do, the first as `value`."""
+    first = aliases[0]
+    begin, end = first._span
+    storage = _C.empty((end - begin,), value.dtype, value.device)._storage
+    views = [storage.at(alias, begin) for alias in aliases]
+    copying.assign(views[0], value)
+    return views
+
+
+def distinct(found: Iterable[Leaf]) -> list[Leaf]:
+    """The first leaf over each set of elements."""
+    first: dict[Hashable, Leaf] = {}
+    for leaf in found:
+        first.setdefault(elements(leaf.value), leaf)
+    return list(first.values())

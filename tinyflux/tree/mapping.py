@@ -1,0 +1,143 @@
+"""Functions of all the tensors in a tree."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tinyflux.core import copying
+from tinyflux.core.op import seen_from
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.joining import concatenate
+from tinyflux.tree.identity import distinct, elements, is_frozen, is_trainable, retie, set_frozen
+from tinyflux.tree.structure import (
+    BUFFER,
+    Leaf,
+    Node,
+    Path,
+    Tree,
+    counterpart,
+    leaves,
+    rebuild,
+    tensors,
+)
+
+
+def map_distinct(function: Callable[[Leaf], Any], tree: Any) -> Any:
+    """`tree` with `function(leaf)` for each distinct tensor, called once. Ties are kept."""
+    groups: dict[Hashable, list[Leaf]] = {}
+    for leaf in tensors(tree):
+        groups.setdefault(elements(leaf.value), []).append(leaf)
+    results: dict[Path, Any] = {}
+    for group in groups.values():
+        first, result = group[0].value, function(group[0])
+        values = [result] * len(group)
+        if any(not leaf.value._mirrors(first) for leaf in group):
+            if isinstance(result, Tensor) and result.shape == first.shape:
+                values = retie([leaf.value for leaf in group], result)
+        if is_frozen(first) and isinstance(values[0], Tensor):
+            set_frozen(values[0], True)
+        results.update((leaf.path, value) for leaf, value in zip(group, values, strict=True))
+    return rebuild(tree, lambda path, value, _: results.get(path, value))
+
+
+def fmap(f: Callable[..., Any], *trees: Any) -> Any:
+    """A tree like the first, with `f` of the tensors at each place in all of them.
+
+    Each distinct tensor is visited once, buffers included, and ties are kept. Where one of the
+    other trees has None, as a gradient has for a buffer, `f` is not called and the first tree's
+    tensor is passed through; so is anything that is not a tensor.
+
+    >>> fmap(lambda x: 2 * x, {"w": asarray([1.0, 2.0]), "name": "a"})
+    {'w': tensor([2., 4.], dtype=float32), 'name': 'a'}
+    """
+    if not trees:
+        raise TypeError("fmap needs at least one tree.")
+    others = [{leaf.path: leaf.value for leaf in leaves(tree, options=True)} for tree in trees[1:]]
+
+    def visit(leaf: Leaf) -> Any:
+        rest = [counterpart(values, leaf.path, "fmap") for values in others]
+        return leaf.value if any(value is None for value in rest) else f(leaf.value, *rest)
+
+    return map_distinct(visit, trees[0])
+
+
+def _by_name(found: Iterable[Leaf]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for leaf in found:
+        if named.setdefault(leaf.name, leaf.value) is not leaf.value:
+            raise ValueError(f"two tensors in this tree have the name {leaf.name!r}; rename a key.")
+    return named
+
+
+def parameters(tree: Any) -> dict[str, Tensor]:
+    """The live float tensors that are not buffers, frozen or not, by name. A tie is listed once."""
+    return _by_name(
+        distinct(x for x in tensors(tree) if x.value._is_float and x.role is not BUFFER)
+    )
+
+
+def state(tree: Any) -> dict[str, Tensor]:
+    """Every live tensor, buffers included, under every name that it has."""
+    return _by_name(tensors(tree))
+
+
+def tree_equal(a: Any, b: Any) -> bool:
+    """Whether two trees have the same structure, options, shapes, dtypes and values."""
+    a_nodes: list[tuple[Path, Node]] = []
+    b_nodes: list[tuple[Path, Node]] = []
+    left = {leaf.path: leaf.value for leaf in leaves(a, a_nodes, options=True)}
+    right = {leaf.path: leaf.value for leaf in leaves(b, b_nodes, options=True)}
+    if {p: type(node) for p, node in a_nodes} != {p: type(node) for p, node in b_nodes}:
+        return False
+    return left.keys() == right.keys() and all(_leaf_equal(left[p], right[p]) for p in left)
+
+
+def _leaf_equal(a: Any, b: Any) -> bool:
+    arrays = [isinstance(x, Tensor | np.ndarray) for x in (a, b)]
+    if not all(arrays):
+        return not any(arrays) and bool(a == b)
+    return (
+        a.shape == b.shape
+        and a.dtype == b.dtype
+        and bool((asarray(a).to("cpu") == asarray(b).to("cpu")).all())
+    )
+
+
+def destructure(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    """The trainable parameters as one vector, and a function from such a vector to a new tree.
+
+    Both directions are differentiable.
+    """
+    trainable = distinct(leaf for leaf in tensors(tree) if is_trainable(leaf.value, leaf.role))
+    starts, size = {}, 0
+    for leaf in trainable:
+        starts[leaf.path] = size
+        size += leaf.value.size
+
+    def restructure(vector: Tensor) -> Any:
+        vector = asarray(vector)
+        if vector.shape != (size,):
+            raise ValueError(
+                f"this tree has {size} parameters, but got a tensor of shape {vector.shape}."
+            )
+
+        def piece(leaf: Leaf) -> Tensor:
+            x, start = leaf.value, starts.get(leaf.path)
+            return (
+                x
+                if start is None
+                else vector[start : start + x.size].reshape(x.shape).astype(x.dtype)
+            )
+
+        return map_distinct(piece, tree)
+
+    parts = [leaf.value for leaf in trainable]
+    return concatenate(parts, axis=None) if parts else asarray([]), restructure
+
+
+def stop_gradient(tree: Tree) -> Tree:
+    """A copy that is a constant to every differentiation in progress."""
+    with seen_from(None):
+        return copying.copy(tree) if type(tree) is Tensor else fmap(copying.copy, tree)  # type: ignore[return-value]

@@ -1,0 +1,63 @@
+"""Whether layers train or test, and freezing."""
+
+from tinyflux.core.op import innermost
+from tinyflux.tree.identity import set_frozen
+from tinyflux.tree.mapping import parameters
+from tinyflux.tree.structure import Node, Path, Tree, leaves
+
+
+def _set_on_nodes(tree: Tree, attribute: str, value: bool | None) -> Tree:
+    nodes: list[tuple[Path, Node]] = []
+    leaves(tree, nodes)
+    for _, node in nodes:
+        if value is getattr(Node, attribute):
+            vars(node).pop(attribute, None)
+        else:
+            vars(node)[attribute] = value
+    Node._changes[0] += 1
+    return tree
+
+
+def trainmode(tree: Tree) -> Tree:
+    """Makes every layer in `tree` train, whether or not it is being differentiated."""
+    return _set_on_nodes(tree, "_mode", True)
+
+
+def testmode(tree: Tree) -> Tree:
+    """Makes every layer in `tree` test, even while it is being differentiated."""
+    return _set_on_nodes(tree, "_mode", False)
+
+
+testmode.__test__ = False  # type: ignore[attr-defined]  # Or pytest would run it wherever it is imported.
+
+
+def automode(tree: Tree) -> Tree:
+    """Restores the default: a layer trains while it is being differentiated, unless it is frozen."""
+    return _set_on_nodes(tree, "_mode", None)
+
+
+def is_training(node: Node) -> bool:
+    if node._mode is not None:
+        return node._mode
+    level = None if node._frozen else innermost()
+    while level is not None:
+        if id(node) in level.nodes:
+            return True
+        level = level.outer
+    return False
+
+
+def _set_frozen(tree: Tree, frozen: bool) -> Tree:
+    for x in parameters(tree).values():
+        set_frozen(x, frozen)
+    return _set_on_nodes(tree, "_frozen", frozen)
+
+
+def freeze(tree: Tree) -> Tree:
+    """Stops the parameters of `tree` from getting gradients or updates, in place."""
+    return _set_frozen(tree, True)
+
+
+def thaw(tree: Tree) -> Tree:
+    """Undoes `freeze`."""
+    return _set_frozen(tree, False)

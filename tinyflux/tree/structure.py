@@ -1,0 +1,199 @@
+"""How containers are built: `leaves` lists what a tree holds, and `rebuild` copies its structure.
+
+Trees are matched against each other by the paths of their leaves.
+"""
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops.conversion import asarray
+
+Path: TypeAlias = tuple[Any, ...]
+Tree = TypeVar("Tree")
+
+
+class Node:
+    """An object whose attributes are its children. Its tensors are differentiated in place."""
+
+    buffers: ClassVar[tuple[str, ...]] = ()
+    """The attributes whose tensors are state, not parameters."""
+
+    _changes: ClassVar[list[int]] = [0]
+    """Counts assignments to any node, so that a compiled call need not walk its model."""
+
+    _stands_for: ClassVar[str | None] = None
+    """The attribute that takes this node's place in a tree, if it is only a wrapper."""
+
+    _mode: bool | None = None
+    _frozen = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        Node._changes[0] += 1
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        Node._changes[0] += 1
+        super().__delattr__(name)
+
+
+class Role(enum.Enum):
+    """Where in a tree a leaf is."""
+
+    FREE = enum.auto()
+    """Outside every node."""
+    OWNED = enum.auto()
+    """In a node."""
+    BUFFER = enum.auto()
+    """In a node, under one of its `buffers`."""
+
+
+FREE, OWNED, BUFFER = Role.FREE, Role.OWNED, Role.BUFFER
+
+
+class Leaf(NamedTuple):
+    path: Path
+    value: Any
+    role: Role
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+_ATOMS = frozenset((Tensor, int, float, bool, str, type(None)))
+
+
+def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and values in a container, or None if `tree` is a leaf."""
+    if isinstance(tree, Node):
+        return vars(tree).items()
+    if isinstance(tree, list | tuple):
+        return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    if isinstance(tree, dict):
+        return tree.items()
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return None
+
+
+def _refill(tree: Any, values: dict[Any, Any]) -> Any:
+    """A container like `tree` that holds other values."""
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))(values.values())
+    result = copy.copy(tree)
+    if isinstance(tree, dict):
+        result.update(values)
+    else:
+        for name, value in values.items():
+            object.__setattr__(result, name, value)
+    return result
+
+
+def unwrap(tree: Any) -> Any:
+    """What a wrapper such as `Duplicated` stands for; anything else as it is."""
+    while isinstance(tree, Node) and tree._stands_for:
+        tree = getattr(tree, tree._stands_for)
+    return tree
+
+
+def _role_of(parent: Any, key: Any, role: Role) -> Role:
+    return BUFFER if role is BUFFER or key in parent.buffers else OWNED
+
+
+def leaves(
+    tree: Any, nodes: list[tuple[Path, Node]] | None = None, options: bool = False
+) -> list[Leaf]:
+    """Every leaf under every path to it. Each node on the way is added to `nodes`.
+
+    What nodes hold besides tensors is left out, unless `options` asks for it.
+    """
+    found: list[Leaf] = []
+    ancestors: list[int] = []
+
+    def visit(value: Any, path: Path, role: Role) -> None:
+        items = None if type(value) in _ATOMS else children(value := unwrap(value))
+        if items is None:
+            if role is FREE or options or type(value) is Tensor:
+                found.append(Leaf(path, value, role))
+        elif id(value) not in ancestors:  # A reference back to a parent adds nothing.
+            ancestors.append(id(value))
+            if is_node := isinstance(value, Node):
+                if nodes is not None:
+                    nodes.append((path, value))
+            for key, child in items:
+                inner = _role_of(value, key, role) if is_node else role
+                if type(child) is Tensor:
+                    found.append(Leaf((*path, key), child, inner))
+                elif options or inner is FREE or type(child) not in _ATOMS:
+                    visit(child, (*path, key), inner)
+            ancestors.pop()
+
+    visit(tree, (), FREE)
+    visit = None  # type: ignore[assignment]  # It refers to itself, and through `found` to tensors.
+    return found
+
+
+def rebuild(tree: Any, replace: Callable[[Path, Any, Role], Any], into_nodes: bool = True) -> Any:
+    """A copy of the structure of `tree`, with `replace(path, leaf, role)` for each leaf.
+
+    What nodes hold besides tensors is kept as it is. Without `into_nodes`, a node is a leaf.
+    """
+    return _rebuild(tree, (), FREE, replace, {} if into_nodes else None)
+
+
+def _rebuild(
+    tree: Any,
+    path: Path,
+    role: Role,
+    replace: Callable[[Path, Any, Role], Any],
+    copies: dict[int, Any] | None,
+) -> Any:
+    if type(tree) not in _ATOMS:
+        tree = unwrap(tree)
+        if not isinstance(tree, Node):
+            if (items := children(tree)) is not None:
+                return _refill(
+                    tree, {k: _rebuild(v, (*path, k), role, replace, copies) for k, v in items}
+                )
+        elif copies is not None:
+            if (result := copies.get(id(tree))) is None:
+                result = copies[id(tree)] = object.__new__(type(tree))
+                for key, child in vars(tree).items():
+                    if type(child) is Tensor or type(child) not in _ATOMS:
+                        child = _rebuild(
+                            child, (*path, key), _role_of(tree, key, role), replace, copies
+                        )
+                    result.__dict__[key] = child
+            return result
+    return replace(path, tree, role) if role is FREE or type(tree) is Tensor else tree
+
+
+def tensors(tree: Any) -> list[Leaf]:
+    """The leaves that are tensors, and those that are NumPy arrays as tensors over them."""
+    return [
+        leaf if type(leaf.value) is Tensor else leaf._replace(value=asarray(leaf.value))
+        for leaf in leaves(tree)
+        if isinstance(leaf.value, Tensor | np.ndarray)
+    ]
+
+
+def counterpart(values: dict[Path, Any], path: Path, caller: str) -> Any:
+    """What a tree, given as its leaves by path, has at `path`. None stands for a whole subtree."""
+    if path in values:
+        return values[path]
+    if any(values.get(path[:depth], ...) is None for depth in range(len(path))):
+        return None
+    raise ValueError(
+        f"{caller}: the trees must have the same structure, but one has nothing at "
+        f"{name_of(path) or 'its root'!r}. It has {[name_of(p) for p in values][:8]}."
+    )
