@@ -15,7 +15,7 @@ from tinyflux.core.dtypes import (
     uint8,
 )
 from tinyflux.core.tensor import Tensor
-from tinyflux.ops import methods
+from tinyflux.ops import methods, random
 from tinyflux.ops.arithmetic import (
     absolute,
     add,

@@ -16,7 +16,6 @@
 //   training    1: the statistics are those of x, and the running ones, if given, move towards them
 //               by `momentum`, with the unbiased variance. 0: they are the running ones, which are
 //               only read. Running statistics need `groups` to be 0.
-//   accumulate  backward only: for each output, whether to add to it.
 #include "core/activation.h"
 #include "cpu/channel_loop.h"
 #include "cpu/math.h"
@@ -217,7 +216,6 @@ class Backward : public ChannelNorm<T> {
 
   explicit Backward(const Request& request)
       : Base(request, request[kX]),
-        accumulate_(request.integers("accumulate")),
         shares_(this->template reserve<double>(2 * blocks_ * channels_)) {}
 
   void run(const Launch& launch) const override {
@@ -226,8 +224,8 @@ class Backward : public ChannelNorm<T> {
     this->for_each_block(launch, [&](int64_t block, const Scratch& s) {
       run_block(launch, block, s, dweights + block * channels_, dbiases + block * channels_);
     });
-    add_blocks(dweights, launch.get<T>(kDweight), accumulate_.at(kDweight));
-    add_blocks(dbiases, launch.get<T>(kDbias), accumulate_.at(kDbias));
+    add_blocks(dweights, launch.get<T>(kDweight));
+    add_blocks(dbiases, launch.get<T>(kDbias));
   }
 
  private:
@@ -255,11 +253,11 @@ class Backward : public ChannelNorm<T> {
     }
     if (!launch.data[kDx]) return;
     T* dx = launch.get<T>(kDx) + start;
-    loop_.map([=, accumulate = bool(accumulate_[kDx])](int64_t row, auto at, auto constant) {
+    loop_.map([=](int64_t row, auto at, auto constant) {
       auto [dz, deviation] = terms(row, at, constant);
       Vec<T> result = dz * constant(s.scale);
       if (training) result -= deviation * constant(s.slope) + constant(s.offset);
-      at.store(dx + row, result, accumulate);
+      at.store(dx + row, result);
     });
   }
 
@@ -285,15 +283,14 @@ class Backward : public ChannelNorm<T> {
     loop_.spread(s.slope);
   }
 
-  void add_blocks(double* shares, T* out, bool accumulate) const {
+  void add_blocks(double* shares, T* out) const {
     if (!out) return;
     for (int64_t block = 1; block < blocks_; ++block) {
       for (int64_t c = 0; c < channels_; ++c) shares[c] += shares[block * channels_ + c];
     }
-    for (int64_t c = 0; c < channels_; ++c) out[c] = accumulate ? out[c] + shares[c] : shares[c];
+    std::copy_n(shares, channels_, out);
   }
 
-  std::vector<int64_t> accumulate_;
   size_t shares_;  // each block's share of dweight, then of dbias
 };
 

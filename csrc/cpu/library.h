@@ -14,9 +14,11 @@ struct Register {
   Register(const char* name, Prepare prepare);
 };
 
-// Builds `P<float>` or `P<double>` as `dtype` says, and declines every other type.
+// Builds `P<float>` or `P<double>` as `dtype` says, and declines every other type. It is static
+// because GCC would otherwise merge instances whose `P` have one name in different unnamed
+// namespaces.
 template <template <class> class P, class... Args>
-PlanPtr plan_for_float(DType dtype, const Args&... args) {
+static PlanPtr plan_for_float(DType dtype, const Args&... args) {
   if (dtype == DType::Float32) return std::make_unique<P<float>>(args...);
   if (dtype == DType::Float64) return std::make_unique<P<double>>(args...);
   return nullptr;

@@ -19,7 +19,6 @@
 // Attributes:
 //   window, stride, pad  one integer per axis, the padding being that before the start. All three
 //                        are empty for adaptive pooling.
-//   accumulate           backward only: whether to add to dx.
 #include <array>
 
 #include "cpu/sweep.h"
@@ -208,9 +207,7 @@ class Backward : public Pool {
   static constexpr bool kMax = !std::is_void_v<Index>;
 
  public:
-  explicit Backward(const Request& request)
-      : Pool(request, request[0], request[1], request[0]),
-        accumulate_(request.integer("accumulate")) {}
+  explicit Backward(const Request& request) : Pool(request, request[0], request[1], request[0]) {}
 
   void run(const Launch& launch) const override {
     for_each_line([&](int64_t n, int64_t d, int64_t h) {
@@ -218,7 +215,7 @@ class Backward : public Pool {
       T* dx =
           launch.get<T>(0) + n * input_stride_ + d * depth.input_stride + h * height.input_stride;
       // The line stays in the cache while each line of outputs that uses it adds its part.
-      bool written = accumulate_;
+      bool written = false;
       for (int64_t i = depth.users[d].begin; i < depth.users[d].end; ++i) {
         for (int64_t j = height.users[h].begin; j < height.users[h].end; ++j) {
           const Axis::Window deep = depth.windows[i], high = height.windows[j];
@@ -260,8 +257,6 @@ class Backward : public Pool {
       ++w;
     }
   }
-
-  bool accumulate_;
 };
 
 template <template <class, class> class Pass, class Index>

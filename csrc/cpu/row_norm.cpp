@@ -9,7 +9,7 @@
 // Attributes:
 //   axes        how many trailing axes make a row.
 //   center      0 takes the mean to be zero, which is RMS norm.
-//   accumulate  backward only: for each output, whether to add to it.
+//   accumulate  backward only: whether to add to dx.
 #include "cpu/math.h"
 #include "cpu/sweep.h"
 
@@ -94,7 +94,7 @@ class Backward : public RowNorm<T> {
 
   explicit Backward(const Request& request)
       : RowNorm<T>(request, request[kX]),
-        accumulate_(request.integers("accumulate")),
+        accumulate_(request.integer("accumulate")),
         width_(request[kDweight].present() || request[kDbias].present()
                    ? round_up(this->length_, 64 / sizeof(T))
                    : 0),
@@ -121,8 +121,8 @@ class Backward : public RowNorm<T> {
     for (int64_t chunk = 1; chunk < partition_.chunks(); ++chunk) {
       for (int64_t i = 0; i < 2 * width_; ++i) totals[i] += totals[chunk * 2 * width_ + i];
     }
-    write(totals, launch.get<T>(kDweight), accumulate_.at(kDweight));
-    write(totals + width_, launch.get<T>(kDbias), accumulate_.at(kDbias));
+    if (T* dweight = launch.get<T>(kDweight)) std::copy_n(totals, this->length_, dweight);
+    if (T* dbias = launch.get<T>(kDbias)) std::copy_n(totals + width_, this->length_, dbias);
   }
 
  private:
@@ -153,7 +153,7 @@ class Backward : public RowNorm<T> {
     T* dx = launch.get<T>(kDx) + first * n;
     const Vec<T> offsets = this->center_ ? sums[0].sums() / T(n) : Vec<T>{};
     const Vec<T> slopes = sums[1].sums() / T(n) * load(rstds, count);
-    const bool accumulate = accumulate_[kDx];
+    const bool accumulate = accumulate_;
     for (int64_t r = 0; r < count; ++r) {
       const T mean = means[r], rstd = rstds[r], offset = offsets[r], slope = slopes[r];
       sweep<T>(n, [=](auto at) {
@@ -164,13 +164,7 @@ class Backward : public RowNorm<T> {
     }
   }
 
-  void write(const double* sums, T* out, bool accumulate) const {
-    for (int64_t i = 0; out && i < this->length_; ++i) {
-      out[i] = accumulate ? out[i] + sums[i] : sums[i];
-    }
-  }
-
-  std::vector<int64_t> accumulate_;
+  bool accumulate_;
   int64_t width_;  // of a row of column sums, or 0 if none are wanted
   size_t totals_, recent_;
 };

@@ -6,9 +6,8 @@
 // The arrays are dense, and all lie in memory in the same way.
 //
 // Attributes:
-//   axis        not negative.
-//   log         whether y is the logarithm of the probabilities.
-//   accumulate  backward only: whether to add to dx.
+//   axis  not negative.
+//   log   whether y is the logarithm of the probabilities.
 #include "cpu/softmax.h"
 
 namespace tinyflux::cpu {
@@ -115,8 +114,7 @@ class Forward : public AlongAxis<T, Forward<T>> {
 template <class T>
 class Backward : public AlongAxis<T, Backward<T>> {
  public:
-  explicit Backward(const Request& request)
-      : AlongAxis<T, Backward>(request), accumulate_(request.integer("accumulate")) {}
+  using AlongAxis<T, Backward>::AlongAxis;
 
   void rows(const Launch& launch, int64_t start, int64_t count, RowTotals<T>& totals) const {
     const Arrays arrays = at_offset(launch, start);
@@ -141,23 +139,21 @@ class Backward : public AlongAxis<T, Backward<T>> {
   struct Arrays {
     T* dx;
     const T *dy, *y;
-    bool logs, accumulate;
+    bool logs;
 
     TINYFLUX_INLINE Vec<T> term(auto at, int64_t i) const {
       return logs ? at.load(dy + i) : at.load(dy + i) * at.load(y + i);
     }
     TINYFLUX_INLINE void finish(auto at, int64_t i, Vec<T> sum) const {
       Vec<T> g = at.load(dy + i), value = at.load(y + i);
-      at.store(dx + i, logs ? g - exp(value) * sum : value * (g - sum), accumulate);
+      at.store(dx + i, logs ? g - exp(value) * sum : value * (g - sum));
     }
   };
 
   Arrays at_offset(const Launch& launch, int64_t start) const {
     return {launch.get<T>(0) + start, launch.get<T>(1) + start, launch.get<T>(2) + start,
-            this->log_, accumulate_};
+            this->log_};
   }
-
-  bool accumulate_;
 };
 
 template <template <class> class Pass>

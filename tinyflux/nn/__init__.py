@@ -4,4 +4,5 @@ from tinyflux.nn.containers import Chain, Flatten
 from tinyflux.nn.layer import Layer
 from tinyflux.nn.linear import Dense
 from tinyflux.ops.activations import gelu, relu, sigmoid
+from tinyflux.ops.softmax import log_softmax, softmax
 from tinyflux.ops.transcendental import tanh

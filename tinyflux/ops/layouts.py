@@ -1,0 +1,19 @@
+"""Copies into the layouts that fused kernels need. Like launches, they are seen by no tape."""
+
+from tinyflux import _C
+from tinyflux.core.launch import copy_into, duplicate
+from tinyflux.core.tensor import Tensor
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x` if its elements fill a block of memory, in any order of axes, or else such a copy."""
+    if x._covers_storage or x._permute(x._order)._is_row_major:
+        return x
+    return duplicate(x)
+
+
+def arranged_like(x: Tensor, like: Tensor) -> Tensor:
+    """`x`, or a copy of it, that lies in memory as `like` does. That must be dense."""
+    if x._mirrors(like) or x._permute(like._order)._is_row_major:
+        return x
+    return copy_into(_C.empty_like(like, x.dtype), x)
