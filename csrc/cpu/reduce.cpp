@@ -3,32 +3,12 @@
 // The inputs broadcast against each other and against `out`, and every axis along which `out`
 // would have to broadcast is reduced. With "accumulate", the fold starts from what `out` holds.
 // Maximum and minimum propagate NaN. Across tiles, float32 is accumulated in float64.
-#include <limits>
-
+#include "cpu/fold.h"
 #include "cpu/interpreter.h"
 #include "cpu/library.h"
 
 namespace tinyflux::cpu {
 namespace {
-
-template <Reduction R>
-struct Fold {
-  template <class T>
-  static constexpr T identity() {
-    using limits = std::numeric_limits<T>;
-    if (R == Reduction::Maximum) return limits::has_infinity ? -limits::infinity() : limits::min();
-    if (R == Reduction::Minimum) return limits::has_infinity ? limits::infinity() : limits::max();
-    return R == Reduction::Product;
-  }
-
-  template <class V>
-  TINYFLUX_INLINE V operator()(V a, V b) const {
-    if constexpr (R == Reduction::Sum) return a + b;
-    if constexpr (R == Reduction::Product) return a * b;
-    if constexpr (R == Reduction::Maximum) return ((a > b) | (a != a)) ? a : b;
-    if constexpr (R == Reduction::Minimum) return ((a < b) | (a != a)) ? a : b;
-  }
-};
 
 template <class T>
 using Total = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
@@ -78,23 +58,15 @@ void fold_down_columns(Total<T>* totals, const T* data, int64_t stride, Tile til
   }
 }
 
-template <class T, Reduction R>
-Folds<T> folds_for() {
-  auto merge = [](Total<T>* totals, const Total<T>* others, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) totals[i] = Fold<R>{}(totals[i], others[i]);
-  };
-  return {Fold<R>::template identity<Total<T>>(), fold_along_rows<T, Fold<R>>,
-          fold_down_columns<T, Fold<R>>, merge};
-}
-
 template <class T>
 Folds<T> folds_for(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::Sum: return folds_for<T, Reduction::Sum>();
-    case Reduction::Product: return folds_for<T, Reduction::Product>();
-    case Reduction::Maximum: return folds_for<T, Reduction::Maximum>();
-    default: return folds_for<T, Reduction::Minimum>();
-  }
+  return visit_reduction(reduction, []<class F>(F) {
+    auto merge = [](Total<T>* totals, const Total<T>* others, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) totals[i] = F{}(totals[i], others[i]);
+    };
+    return Folds<T>{F::template identity<Total<T>>(), fold_along_rows<T, F>,
+                    fold_down_columns<T, F>, merge};
+  });
 }
 
 // Tiles lie along the innermost kept loop and the innermost reduced one.

@@ -1,0 +1,41 @@
+// The four reductions, for scalars and vectors alike.
+#pragma once
+
+#include <limits>
+
+#include "core/program.h"
+#include "cpu/simd.h"
+
+namespace tinyflux::cpu {
+
+template <Reduction R>
+struct Fold {
+  template <class T>
+  static constexpr T identity() {
+    using limits = std::numeric_limits<T>;
+    if (R == Reduction::Maximum) return limits::has_infinity ? -limits::infinity() : limits::min();
+    if (R == Reduction::Minimum) return limits::has_infinity ? limits::infinity() : limits::max();
+    return R == Reduction::Product;
+  }
+
+  template <class V>
+  TINYFLUX_INLINE V operator()(V a, V b) const {
+    if constexpr (R == Reduction::Sum) return a + b;
+    if constexpr (R == Reduction::Product) return a * b;
+    if constexpr (R == Reduction::Maximum) return ((a > b) | (a != a)) ? a : b;
+    if constexpr (R == Reduction::Minimum) return ((a < b) | (a != a)) ? a : b;
+  }
+};
+
+// Calls `f` with the `Fold` for `reduction`.
+template <class F>
+decltype(auto) visit_reduction(Reduction reduction, F&& f) {
+  switch (reduction) {
+    case Reduction::Sum: return f(Fold<Reduction::Sum>{});
+    case Reduction::Product: return f(Fold<Reduction::Product>{});
+    case Reduction::Maximum: return f(Fold<Reduction::Maximum>{});
+    default: return f(Fold<Reduction::Minimum>{});
+  }
+}
+
+}  // namespace tinyflux::cpu

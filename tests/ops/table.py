@@ -1,0 +1,55 @@
+"""The op table: sample inputs and a NumPy reference for every public op.
+
+To hold another way of running ops to the eager CPU's results:
+
+    @pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.id)
+    def test_on_the_gpu(entry):
+        for dtype in entry.dtypes:
+            expected = entry.function(*entry.tensors(dtype))
+            assert_close(entry.function(*entry.tensors(dtype, device="cuda")), expected)
+
+`entry.tensors(seed=1)` gives other values of the same shapes, and `scalar(entry)` a loss.
+"""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+import tinyflux as fx
+from tests.ops import table_elementwise, table_products, table_reductions, table_shapes
+from tests.ops.entry import FLOATS, Entry, assert_close, results
+
+__all__ = ["DIFFERENTIABLE", "TABLE", "Entry", "assert_close", "results", "scalar"]
+
+
+def _numbered(*families):
+    counts = collections.Counter()
+    for entry in (entry for family in families for entry in family.ENTRIES):
+        counts[entry.name] += 1
+        yield dataclasses.replace(entry, id=f"{entry.name}-{counts[entry.name]}")
+
+
+TABLE = list(_numbered(table_elementwise, table_reductions, table_shapes, table_products))
+
+DIFFERENTIABLE = [
+    entry
+    for entry in TABLE
+    if fx.float64 in entry.dtypes and any(spec.dtype is None for spec in entry.inputs)
+]
+"""The entries that take floats. The derivatives of some, such as comparisons, are zero."""
+
+
+def scalar(entry, dtype=fx.float64, device=None, function=None):
+    """A scalar function of the entry's inputs: its results, squashed and randomly weighted."""
+    rng = np.random.default_rng(1)
+    weights = [
+        fx.tensor(rng.standard_normal(y.shape), y.dtype if y.dtype in FLOATS else dtype, device)
+        for y in results(entry.function(*entry.tensors(dtype)))
+    ]
+
+    def loss(*inputs):
+        outputs = results((function or entry.function)(*inputs))
+        return sum(fx.arcsinh(y * w).sum() for y, w in zip(outputs, weights, strict=True))
+
+    return loss
