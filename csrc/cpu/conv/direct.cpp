@@ -125,7 +125,9 @@ struct Products {
   double vectors() const { return groups * ceil_div(columns, kLanes<T>); }
   double weight_vectors() const { return vectors() * depth * taps.used.size(); }
   double multiply_cycles() const {
-    return (0.6 * weight_vectors() + 8 * vectors()) * volume(taps.grid);
+    const double each =
+        columns <= kLanes<T> || lanewise ? 1 : 0.6;  // a load for every product, or not
+    return each * weight_vectors() * volume(taps.grid) + 8 * vectors() * volume(target.size);
   }
   double stage_cycles() const {
     return lanewise ? 0 : 6.0 * volume(taps.window.extent(taps.grid)) * source.channels / kLanes<T>;
@@ -269,102 +271,6 @@ class DirectPlan : public TaskPlan {
   size_t packed_, patch_, a_rows_, c_rows_, segments_, map_;
 };
 
-// The same two passes for a target with a few channels, which would leave most of a vector empty.
-// Every source pixel is first multiplied by all the taps, with vectors along (tap, channel), and
-// then each target pixel sums its own entries.
-template <class T>
-class NarrowPlan : public TaskPlan {
- public:
-  static double cycles(const Products<T>& p) {
-    const double taps = p.taps.used.size(), vectors = ceil_div(taps * p.columns, kLanes<T>);
-    const double halo = 1.5;
-    return p.groups *
-           (halo * volume(p.taps.window.extent(p.taps.grid)) * vectors * (0.6 * p.depth + 4) +
-            volume(p.taps.grid) * (taps + 8) + 3 * taps * p.columns * p.depth);
-  }
-
-  explicit NarrowPlan(const Convolution& conv)
-      : p_(conv),
-        activation_(conv.activation),
-        addend_stride_(conv.addend_stride),
-        width_(p_.taps.used.size() * p_.columns),
-        pitch_(round_up(width_, kLanes<T>)) {
-    variant = "narrow";
-    const Division division(p_.groups, p_.most_row_parts(), 1,
-                            {cycles(p_), 3.0 * conv.weight_size(), 0}, conv.threads);
-    boxes_ = Boxes(p_.taps.grid, p_.taps.window, 4096,
-                   kCacheBytes / 2 / sizeof(T) / (pitch_ + p_.depth), division.rows);
-    parts_ = std::min(division.rows, boxes_.count());
-    const int64_t pixels = volume(p_.taps.window.extent(boxes_.largest()));
-    weights_ = reserve<T>(p_.depth * pitch_);
-    patch_ = reserve<T>(pixels * p_.depth);
-    products_ = reserve<T>(pixels * pitch_ + kLanes<T>);
-    a_rows_ = reserve<int64_t>(volume(boxes_.largest()));
-    c_rows_ = reserve<int64_t>(volume(boxes_.largest()));
-    segments_ = reserve<int64_t>(conv.taps);
-    set_tasks(p_.groups * parts_, division.workers);
-  }
-
- private:
-  void run_task(const Launch& own, int64_t task, const Launch&) const override {
-    const Span boxes = share(boxes_.count(), parts_, task % parts_);
-    const Block block{task / parts_, 0, p_.columns, 0, p_.depth};
-    T *weights = scratch<T>(own, weights_), *patch = scratch<T>(own, patch_),
-      *products = scratch<T>(own, products_);
-    int64_t *a_rows = scratch<int64_t>(own, a_rows_), *c_rows = scratch<int64_t>(own, c_rows_);
-    int64_t* segments = scratch<int64_t>(own, segments_);
-    pack(own.get<T>(2) + p_.weight_offset(block), weights);
-
-    const Vec<T> ones = splat(T(1));
-    Tile<T> sum;
-    sum.a = products, sum.a_step = 0, sum.length = 1, sum.segments = segments;
-    sum.b = reinterpret_cast<const T*>(&ones), sum.b_step = 0;
-    sum.c = own.get<T>(0) + block.group * p_.columns, sum.c_stride = p_.target.channels;
-    sum.epilogue = Epilogue<T>{own.get<T>(3), addend_stride_, 1, activation_}.from(
-        0, block.group * p_.columns);
-    for (int64_t index = boxes.begin; index < boxes.end; ++index) {
-      const Box box = boxes_[index];
-      const Point extent = p_.taps.window.extent(box.size), stride = dense_strides(extent, pitch_);
-      p_.stage(own.get<T>(1), box, block, p_.depth, patch, nullptr);
-      packed_gemm(volume(extent), pitch_, p_.depth, Matrix<T>{patch, p_.depth}, weights, products,
-                  pitch_);
-      for (const Phase& phase : p_.taps.phases) {
-        const int64_t rows = p_.list_rows(phase, box, stride, a_rows, c_rows);
-        sum.segment_count = phase.offsets.size();
-        for (int64_t i = 0; i < sum.segment_count; ++i) {
-          segments[i] = dot(phase.offsets[i], stride) + (phase.first_slot + i) * p_.columns;
-        }
-        for (int64_t i = 0; i < rows; i += tile_rows(1)) {
-          sum.a_rows = a_rows + i, sum.c_rows = c_rows + i;
-          multiply_lanes(std::min<int64_t>(tile_rows(1), rows - i), p_.columns, sum);
-        }
-      }
-    }
-  }
-
-  // As `pack_panels` would the matrix with a row for each source channel.
-  void pack(const T* weights, T* packed) const {
-    for (int64_t first = 0; first < pitch_; first += kPanel<T>) {
-      const int64_t count = std::min<int64_t>(kPanel<T>, pitch_ - first);
-      int64_t offsets[kPanel<T>];
-      for (int64_t j = 0; j < count; ++j) {
-        const int64_t column = std::min(first + j, width_ - 1);
-        offsets[j] = p_.taps.used[column / p_.columns] + column % p_.columns * p_.weight.column;
-      }
-      for (int64_t c = 0; c < p_.depth; ++c) {
-        for (int64_t j = 0; j < count; ++j) *packed++ = weights[c * p_.weight.depth + offsets[j]];
-      }
-    }
-  }
-
-  const Products<T> p_;
-  const Activation activation_;
-  const int64_t addend_stride_, width_, pitch_;
-  Boxes boxes_;
-  int64_t parts_;
-  size_t weights_, patch_, products_, a_rows_, c_rows_, segments_;
-};
-
 // The weight gradient. Rows are taps and channels, and the depth is pixels.
 template <class T>
 class DirectGradientPlan : public WeightGradientPlan<T> {
@@ -480,20 +386,21 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
   size_t sums_, packed_, patch_, a_rows_, c_rows_, segments_, map_;
 };
 
-template <class T>
-PlanPtr plan_for(const Convolution& conv) {
-  if (conv.pass == Pass::WeightGradient) return std::make_unique<DirectGradientPlan<T>>(conv);
-  const Products<T> p(conv);
-  const bool narrow = !p.lanewise && p.columns < kLanes<T> && !p.taps.used.empty() &&
-                      NarrowPlan<T>::cycles(p) < p.multiply_cycles();
-  if (narrow) return std::make_unique<NarrowPlan<T>>(conv);
-  return std::make_unique<DirectPlan<T>>(conv);
-}
-
 }  // namespace
 
+double direct_cycles(const Convolution& conv) {
+  auto cycles = [](const auto& p) {
+    return p.multiply_cycles() + p.stage_cycles() + 10 * p.weight_vectors();
+  };
+  return conv.dtype == DType::Float32 ? cycles(Products<float>(conv))
+                                      : cycles(Products<double>(conv));
+}
+
 PlanPtr plan_direct(const Convolution& conv) {
-  return conv.dtype == DType::Float32 ? plan_for<float>(conv) : plan_for<double>(conv);
+  if (conv.pass == Pass::WeightGradient) {
+    return plan_for_float<DirectGradientPlan>(conv.dtype, conv);
+  }
+  return plan_for_float<DirectPlan>(conv.dtype, conv);
 }
 
 }  // namespace tinyflux::cpu

@@ -9,6 +9,11 @@ using Planner = PlanPtr (*)(const Convolution&);
 
 // Any convolution that has something to sum.
 PlanPtr plan_direct(const Convolution& conv);
+double direct_cycles(const Convolution& conv);
+
+// Those for which its estimate is finite.
+PlanPtr plan_scatter(const Convolution& conv);
+double scatter_cycles(const Convolution& conv);
 
 // A 3x3 kernel with neither stride nor dilation.
 PlanPtr plan_winograd(const Convolution& conv);
