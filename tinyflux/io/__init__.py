@@ -1,0 +1,1 @@
+"""Checkpoint formats, one file each, and loading them into trees."""

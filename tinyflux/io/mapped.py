@@ -1,0 +1,90 @@
+"""Files as memory. Readers give NumPy views of a mapped file, so slicing and transposing are free.
+
+Nothing is read until a view is copied, piece by piece, and each piece's pages are then given back.
+That is why loading takes little more memory than the model itself.
+"""
+
+import contextlib
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tinyflux.core import copying, dtypes, host
+from tinyflux.core.dtypes import DType
+from tinyflux.core.host import NDArray
+from tinyflux.core.tensor import Tensor
+from tinyflux.io.limits import CheckpointError
+
+_PIECE_BYTES = 8 << 20
+
+_STAND_INS: dict[DType, DType] = {
+    np.dtype(np.uint16): dtypes.int32,
+    np.dtype(np.uint32): dtypes.int64,
+    np.dtype(ml_dtypes.float8_e4m3fn): dtypes.float16,
+    np.dtype(ml_dtypes.float8_e5m2): dtypes.float16,
+}
+
+
+class MappedFile(mmap.mmap):
+    """A whole file, read-only. It stays mapped for as long as a view of it lives."""
+
+    path: Path
+
+    def release(self, view: NDArray) -> None:
+        """Takes the pages under `view` out of this process's memory, until they are next read."""
+        origin = byte_bounds(np.frombuffer(self, np.uint8))[0]
+        start, end = (address - origin for address in byte_bounds(view))
+        start -= start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):  # Locked memory, for one, cannot be given back.
+            self.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def map_file(path: Path) -> MappedFile:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise CheckpointError("it is not a regular file.")
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            raise CheckpointError("it is empty. Download or save it again.")
+        mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.path = path
+    return mapped
+
+
+def tensor_dtype(dtype: DType) -> DType | None:
+    """The dtype in which a tensor holds every value of `dtype`, if there is one."""
+    native = dtype.newbyteorder("=")
+    return dtypes.as_dtype(native) if native in dtypes.ALL else _STAND_INS.get(native)
+
+
+def pieces(array: NDArray) -> Iterator[tuple[tuple[Any, ...], NDArray]]:
+    """Cuts `array` along its outermost axis in memory, and gives each index and its piece."""
+    file: Any = array
+    while isinstance(file, np.ndarray):
+        file = file.base
+    indices: list[tuple[Any, ...]] = [(...,)] if array.size else []
+    if array.nbytes > _PIECE_BYTES:
+        axis = max(range(array.ndim), key=lambda i: (array.shape[i] > 1, abs(array.strides[i])))
+        length = array.shape[axis]
+        step = max(1, length * _PIECE_BYTES // array.nbytes)
+        indices = [(*[slice(None)] * axis, slice(i, i + step)) for i in range(0, length, step)]
+    for index in indices:
+        yield index, array[index]
+        if isinstance(file, MappedFile):
+            file.release(array[index])
+
+
+def copy_into(target: Tensor, source: NDArray | Tensor) -> Tensor:
+    """`target[...] = source`, by ordinary writes, so that views saved for a gradient survive."""
+    if isinstance(source, Tensor):
+        return copying.assign(target, source.to(target.device))
+    for index, piece in pieces(source):
+        piece = piece.astype(tensor_dtype(piece.dtype), copy=False)
+        copying.assign(target[index], host.share(piece).to(target.device))
+    return target
