@@ -1,0 +1,101 @@
+"""Safetensors, which is also our own format: see docs/checkpoints.md.
+
+The library validates a file, but the bytes are read and written here, so that neither direction
+holds a second copy of the model.
+"""
+
+import json
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from tinyflux.core import host
+from tinyflux.core.dtypes import DType
+from tinyflux.core.tensor import Tensor
+from tinyflux.io import limits
+from tinyflux.io.flat import ARRAYS, SCALARS, Entries, unique
+from tinyflux.io.limits import CheckpointError
+from tinyflux.io.mapped import MappedFile, tensor_dtype
+
+VERSION = 1
+_VERSION_KEY, _SCALARS_KEY, _METADATA = "tinyflux.version", "tinyflux.scalars", "__metadata__"
+
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "C64": np.dtype(np.complex64),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def read(file: MappedFile) -> Entries:
+    header, start = _header(file)
+    scalars = _scalars(header.pop(_METADATA, None) or {})
+    arrays = []
+    for key, entry in header.items():
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise CheckpointError(f"{key!r} has the unsupported dtype {entry['dtype']}.")
+        offset = start + entry["data_offsets"][0]
+        arrays.append((key, np.ndarray(entry["shape"], dtype, file, offset)))
+    return unique([*arrays, *scalars.items()])
+
+
+def _header(file: MappedFile) -> tuple[dict[str, Any], int]:
+    """The validated header, and where the data begins."""
+    start = 8 + int.from_bytes(file[:8], "little")
+    limits.check_header(start - 8)
+    if start > len(file):
+        raise limits.truncated(start, len(file))
+    header = json.loads(file[8:start], object_pairs_hook=unique)
+    ends = [entry["data_offsets"][1] for key, entry in header.items() if key != _METADATA]
+    if (end := start + max(ends, default=0)) > len(file):
+        raise limits.truncated(end, len(file))
+    with safetensors.safe_open(file.path, "numpy"):
+        return header, start
+
+
+def _scalars(metadata: dict[str, str]) -> Entries:
+    version = metadata.get(_VERSION_KEY, "1")
+    if version not in map(str, range(1, VERSION + 1)):
+        raise CheckpointError(
+            f"it has format version {version}, but this tinyflux reads up to {VERSION}. "
+            "Upgrade tinyflux."
+        )
+    scalars = json.loads(metadata.get(_SCALARS_KEY, "{}"))
+    if not all(isinstance(value, SCALARS) for value in scalars.values()):
+        raise CheckpointError(f"its {_SCALARS_KEY} must hold only numbers, strings and null.")
+    return scalars
+
+
+def write(file: BinaryIO, entries: Entries) -> None:
+    arrays = {key: value for key, value in entries.items() if isinstance(value, ARRAYS)}
+    scalars = {key: value for key, value in entries.items() if key not in arrays}
+    metadata = {"format": "pt", _VERSION_KEY: str(VERSION), _SCALARS_KEY: json.dumps(scalars)}
+    header: dict[str, Any] = {_METADATA: metadata}
+    for key, x in arrays.items():
+        if key == _METADATA:
+            raise ValueError(f"safetensors reserves the key {key!r}; rename it.")
+        if tensor_dtype(x.dtype) is None:
+            raise TypeError(f"cannot save {key!r}, as tensors cannot hold {x.dtype}.")
+        header[key] = {"dtype": _CODES[x.dtype.newbyteorder("=")], "shape": x.shape}
+    # The widest elements go first, which aligns every tensor without any padding.
+    order, end = sorted(arrays, key=lambda key: -arrays[key].dtype.itemsize), 0
+    for key in order:
+        start, end = end, end + arrays[key].size * arrays[key].dtype.itemsize
+        header[key]["data_offsets"] = start, end
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    limits.check_header(len(text))
+    file.write(len(text).to_bytes(8, "little") + text)
+    for key in order:
+        x = arrays[key]
+        values = host.download(x) if isinstance(x, Tensor) else x
+        values = np.ascontiguousarray(values, x.dtype.newbyteorder("="))
+        file.write(values.reshape(-1).view(np.uint8).data)
