@@ -15,6 +15,8 @@ from tinyflux.core.dtypes import (
     uint8,
 )
 from tinyflux.core.tensor import Tensor
+from tinyflux.io.checkpoints import load, loadmodel, save
+from tinyflux.io.limits import CheckpointError
 from tinyflux.ops import methods, random
 from tinyflux.ops.arithmetic import (
     absolute,

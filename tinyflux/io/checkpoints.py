@@ -1,0 +1,89 @@
+"""`save`, `load` and `loadmodel`."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinyflux.io import formats, safetensors, scalars
+from tinyflux.io.atomic import replacing
+from tinyflux.io.flat import Entries, entries_of, unique
+from tinyflux.io.limits import CheckpointError
+from tinyflux.io.mapped import copy_into, tensor_dtype
+from tinyflux.io.matching import Match
+from tinyflux.ops.creation import empty
+from tinyflux.tree.structure import Tree
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
+
+
+def save(path: PathLike, tree: Any) -> None:
+    """Writes the tensors and scalars of a model, or of any tree, to a safetensors file.
+
+    The file is synced and then takes the place of any earlier one, which survives a failed save.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save takes the path first, save(path, tree), but got {type(path)}.")
+    entries = entries_of(tree)
+    with replacing(Path(path).expanduser()) as file:
+        safetensors.write(file, entries)
+
+
+def load(path: PathLike) -> dict[str, Any]:
+    """A checkpoint's tensors and scalars as a flat dict, with keys like "model.0.weight".
+
+    Reads safetensors, sharded too, PyTorch's zip and legacy formats, `.npz` and Flux's JLD2, and
+    never runs code from a file. A file that cannot be read raises `CheckpointError`.
+    """
+    entries = formats.read(Path(path).expanduser())
+    for key, value in entries.items():
+        if isinstance(value, np.ndarray):
+            if (dtype := tensor_dtype(value.dtype)) is None:
+                raise CheckpointError(
+                    f"tensors cannot hold {key!r} of {path}: it is {value.dtype}."
+                )
+            entries[key] = copy_into(empty(value.shape, dtype), value)
+    return entries
+
+
+def loadmodel(tree: Tree, source: Any, strict: bool = True, rename: Rename | None = None) -> Tree:
+    """Copies a checkpoint into `tree`, in place, and returns it.
+
+    `source` is a path, a dict or another tree. PyTorch's and Flux's names and layouts are
+    translated, dtypes are converted, ties are kept, and Python scalars are replaced in their
+    containers. `rename`, a function or a dict, maps a key of the source to another, or to None
+    to drop it. Without `strict`, keys may be missing or left over, as long as one matches.
+    Anything else that does not fit raises `CheckpointError` before `tree` changes.
+
+    >>> from tinyflux import nn, tree_equal
+    >>> trained = nn.Dense(2, 3)
+    >>> tree_equal(loadmodel(nn.Dense(2, 3), trained), trained)
+    True
+    """
+    if isinstance(tree, str | os.PathLike):
+        raise TypeError("loadmodel takes the model first: loadmodel(model, path).")
+    if isinstance(source, str | os.PathLike):
+        origin, entries = str(source), formats.read(Path(source).expanduser())
+    else:
+        origin, entries = "the source", entries_of(source)
+    if rename is not None:
+        entries = _renamed(entries, rename)
+    lists = scalars.resized_lists(tree, entries)
+    targets = {k: v for k, v in entries_of(tree).items() if k.rpartition(".")[0] not in lists}
+    match = Match(targets | lists, entries | lists)
+    match.check(strict, origin)
+    match.write()
+    return scalars.restore(tree, match.scalars)
+
+
+def _renamed(entries: Entries, rename: Rename) -> Entries:
+    keys = [rename.get(key, key) if isinstance(rename, Mapping) else rename(key) for key in entries]
+    for key in keys:
+        if not isinstance(key, str | None):
+            raise TypeError(f"rename must give a key or None, but gave {key!r}.")
+    return unique(
+        (key, value) for key, value in zip(keys, entries.values(), strict=True) if key is not None
+    )

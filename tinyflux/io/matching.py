@@ -1,0 +1,155 @@
+"""Decides what in a checkpoint goes where in a tree, and finds every fault before any write."""
+
+import difflib
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tinyflux.core import copying, dtypes, host
+from tinyflux.core.tensor import Tensor
+from tinyflux.io.flat import ARRAYS, Entries
+from tinyflux.io.limits import CheckpointError
+from tinyflux.io.mapped import copy_into, pieces, tensor_dtype
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.creation import empty_like
+from tinyflux.tree.identity import elements, retie
+
+_SHOWN = 12
+
+
+class Match:
+    """The writes that load `source` into `targets`, and what is wrong with them."""
+
+    def __init__(self, targets: Entries, source: Entries) -> None:
+        self.writes: list[tuple[Tensor, Any]] = []
+        self.scalars: Entries = {}
+        self.missing: list[str] = []
+        self.unexpected = [
+            key for key, value in source.items() if key not in targets and isinstance(value, ARRAYS)
+        ]
+        self.faults: dict[str, list[str]] = {"Misshapen": [], "Unusable": []}
+        self._targets, self._source = targets, source
+        ties: dict[Hashable, dict[str, Tensor]] = {}
+        for key, target in targets.items():
+            if isinstance(target, ARRAYS):
+                x = asarray(target)
+                ties.setdefault(elements(x), {})[key] = x
+            else:
+                self._match_scalar(key)
+        for tie in ties.values():
+            self._match_tie(tie)
+
+    def _match_scalar(self, key: str) -> None:
+        if key not in self._source:
+            self.missing += [key] * (self._targets[key] is not None)
+        elif not isinstance(value := self._source[key], ARRAYS):
+            self.scalars[key] = value
+        elif value.shape == ():
+            self.scalars[key] = value.item()
+        else:
+            self.faults["Misshapen"].append(
+                f"{key}: a scalar in the model, {value.shape} in the checkpoint"
+            )
+
+    def _match_tie(self, tie: dict[str, Tensor]) -> None:
+        """One name of a parameter is enough to load it, but all that are given must agree."""
+        given = [key for key in tie if key in self._source]
+        if not given:
+            self.missing += tie
+        values = {key: value for key in given if (value := self._fitting(key)) is not None}
+        if not values:
+            return
+        first, *others = values
+        self.writes.append((tie[first], values[first]))
+        for key in others:
+            if not _agree(tie[first], values[first], tie[key], values[key]):
+                self.faults["Unusable"].append(
+                    f"{key}: tied to {first} in the model, but different in the checkpoint; "
+                    "untie them, or drop one with rename="
+                )
+
+    def _fitting(self, key: str) -> Any:
+        """The checkpoint's value for a tensor, or None, and a fault, if it does not fit."""
+        target, value = self._targets[key], self._source[key]
+        if isinstance(value, int | float):
+            value = np.asarray(value)
+        kind = "Unusable"
+        if not isinstance(value, ARRAYS):
+            fault = f"a tensor in the model, {value!r:.40} in the checkpoint"
+        elif value.shape != target.shape:
+            kind, fault = (
+                "Misshapen",
+                f"{target.shape} in the model, {value.shape} in the checkpoint",
+            )
+        elif (dtype := tensor_dtype(value.dtype)) is None or (
+            dtype in dtypes.FLOATS and target.dtype not in dtypes.FLOATS
+        ):
+            fault = f"{target.dtype} in the model cannot hold the checkpoint's {value.dtype}"
+        elif target.size and not _writable(target):
+            fault = "read-only in the model; give the model a copy"
+        else:
+            return value
+        self.faults[kind].append(f"{key}: {fault}")
+        return None
+
+    def check(self, strict: bool, origin: str) -> None:
+        matched = not self._targets.keys().isdisjoint(self._source)
+        has_tensors = any(isinstance(x, ARRAYS) for x in self._targets.values())
+        nothing = not self.writes if has_tensors else not matched and self._targets | self._source
+        faulty = any(self.faults.values())
+        if not (nothing or faulty or (strict and (self.missing or self.unexpected))):
+            return
+        lines = [f"{origin} does not fit the model, which is unchanged."]
+        lines += _listing("Missing", map(self._with_near_match, self.missing), len(self.missing))
+        for title, items in {"Unexpected": self.unexpected, **self.faults}.items():
+            lines += _listing(title, items, len(items))
+        if faulty:
+            lines.append("To skip a key, map it to None with rename= and pass strict=False.")
+        elif nothing:
+            lines.append("No key matches. Map the checkpoint's keys to the model's with rename=.")
+        else:
+            lines.append("Map keys with rename=, or pass strict=False to load those that match.")
+        raise CheckpointError("\n".join(lines))
+
+    def _with_near_match(self, key: str) -> str:
+        shape = getattr(self._targets[key], "shape", None)
+        alike = [other for other in self.unexpected if self._source[other].shape == shape]
+        near = [other for other in alike if other.endswith(f".{key}") or key.endswith(f".{other}")]
+        near = near or difflib.get_close_matches(key, (alike or self.unexpected)[:1000], n=1)
+        return f"{key} (did you mean {near[0]}?)" if near else key
+
+    def write(self) -> None:
+        written = {target._id for target, _ in self.writes}
+        # A source that is itself about to be overwritten, as in a swap, is read first.
+        writes = [
+            (target, copying.copy(x) if isinstance(x, Tensor) and x._id in written else x)
+            for target, x in self.writes
+        ]
+        for target, value in writes:
+            copy_into(target, value)
+
+
+def _writable(target: Any) -> bool:
+    if isinstance(target, Tensor):
+        return not target._readonly
+    return target.flags.writeable and target.dtype in dtypes.ALL and host.can_share(target)
+
+
+def _agree(a: Tensor, for_a: Any, b: Tensor, for_b: Any) -> bool:
+    """Whether two views of one parameter are given the same values."""
+    if a.shape != b.shape or a._strides != b._strides:
+        for_a = retie([a, b], copy_into(empty_like(a, tensor_dtype(for_a.dtype)), for_a))[1]
+    left, right = (host.download(x) if isinstance(x, Tensor) else x for x in (for_a, for_b))
+    if left.strides != right.strides:
+        return np.array_equal(left, right, equal_nan=True)
+    return all(
+        np.array_equal(x, y) or np.array_equal(x, y, equal_nan=True)
+        for (_, x), (_, y) in zip(pieces(left), pieces(right), strict=True)
+    )
+
+
+def _listing(title: str, items: Iterable[str], count: int) -> list[str]:
+    lines = [f"{title} ({count}):", *(f"  {item}" for item in itertools.islice(items, _SHOWN))]
+    return lines * (count > 0) + [f"  and {count - _SHOWN} more"] * (count > _SHOWN)
