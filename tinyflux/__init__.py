@@ -112,6 +112,7 @@ from tinyflux.ops.views import (
     transpose,
 )
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
+from tinyflux.transforms.checking import check_gradients
 from tinyflux.transforms.enzyme import (
     Forward,
     ForwardWithPrimal,

@@ -24,6 +24,10 @@ Derivative: TypeAlias = Tensor | Deferred | None
 _L = TypeVar("_L", bound="Level")
 
 
+class MissingRule(NotImplementedError):
+    """An op has no derivative in the mode that was asked for."""
+
+
 class Op:
     """A computation and its derivatives.
 
@@ -59,11 +63,11 @@ class Op:
 
         For an op that returns a tuple, `dy` is a tuple too, with None for unused outputs.
         """
-        raise NotImplementedError(f"{self.name} has no reverse-mode derivative.")
+        raise MissingRule(f"{self.name} has no reverse-mode derivative.")
 
     def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Any:
         """The output's tangent as a `Derivative`, or a tuple of them. A None tangent is zero."""
-        raise NotImplementedError(f"{self.name} has no forward-mode derivative.")
+        raise MissingRule(f"{self.name} has no forward-mode derivative.")
 
 
 class Wrapped(Op):
