@@ -1,0 +1,228 @@
+"""Multi-head attention, and the cache that makes decoding incremental."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tinyflux.core import dtypes
+from tinyflux.core.copying import assign
+from tinyflux.core.dtypes import DTypeLike
+from tinyflux.core.scatter import scatter
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.init import Initializer, glorot_uniform
+from tinyflux.nn.layer import Layer
+from tinyflux.nn.linear import Dense
+from tinyflux.ops import rotary
+from tinyflux.ops.attention import cache_positions, dot_product_attention
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.creation import arange, zeros
+from tinyflux.ops.views import reshape
+from tinyflux.tree.structure import Node
+
+Rope: TypeAlias = bool | float | Callable[[Tensor, Tensor], Tensor] | None
+
+
+class KVCache(Node):
+    """The keys and values of the positions seen so far. `MultiHeadAttention.make_cache` makes one.
+
+    `keys` and `values` are (batch, heads, max_len, head_dim), of which the first `length`
+    positions are in use. `length` is a tensor, so one compiled step serves every position.
+    """
+
+    buffers = ("keys", "values", "length")
+
+    def __init__(
+        self,
+        batch: int,
+        heads: int,
+        max_len: int,
+        head_dim: int,
+        dtype: DTypeLike = None,
+        device: str | None = None,
+    ) -> None:
+        self.keys = zeros((batch, heads, max_len, head_dim), dtype, device=device)
+        self.values = zeros((batch, heads, max_len, head_dim), dtype, device=device)
+        self.length = zeros((), dtypes.int64, device=device)
+
+    def __repr__(self) -> str:
+        return f"KVCache{self.keys.shape}"
+
+    def positions(self, count: int) -> Tensor:
+        """Where the next `count` keys will go. Raises if there is no room for them."""
+        return cache_positions(self.length, count, self.keys.shape[2])
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        """Adds keys and values, each (batch, heads, T, head_dim), after those already here."""
+        self._store(keys, values, self.positions(keys.shape[2]))
+        assign(self.length, self.length + keys.shape[2])
+
+    def reset(self) -> None:
+        """Forgets every position."""
+        assign(self.length, 0)
+
+    def _store(self, keys: Tensor, values: Tensor, positions: Tensor) -> None:
+        """Writes past `length`, where nothing counts until `length` has grown."""
+        batch, heads, _, head_dim = self.keys.shape
+        if not keys.shape == values.shape == (batch, heads, positions.size, head_dim):
+            raise ValueError(
+                f"{self} takes keys and values of shape ({batch}, {heads}, T, {head_dim}), but got "
+                f"{keys.shape} and {values.shape}. Make it with this layer's make_cache and this "
+                "batch size."
+            )
+        for stored, new in ((self.keys, keys), (self.values, values)):
+            scatter(stored._permute(_BY_TIME), (positions,), new._permute(_BY_TIME), axes=(2,))
+
+
+_BY_TIME = (2, 0, 1, 3)
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+class MultiHeadAttention(Layer):
+    """`out_proj(dot_product_attention(q_proj(q), k_proj(k), v_proj(v)))`, split into `nheads`.
+
+    Inputs are (N, T, dims), or (T, dims) for one sequence. With `kv_heads`, groups of query heads
+    share keys and values. `rope` turns queries and keys by their positions: True or a base for
+    `nn.rope`, or any function `(x, positions)`. `dropout` acts on the weights while training.
+    Heads have `dims // nheads` features unless `head_dim` says otherwise, and keys and values come
+    with `dims` unless `key_dims` and `value_dims` do.
+
+    >>> from tinyflux import ones
+    >>> layer = MultiHeadAttention(16, nheads=4, rope=True)
+    >>> cache = layer.make_cache(batch=1, max_len=8)
+    >>> layer(ones((1, 5, 16)), causal=True, cache=cache).shape, cache.length.item()
+    ((1, 5, 16), 5)
+    """
+
+    def __init__(
+        self,
+        dims: int,
+        nheads: int = 8,
+        bias: bool = False,
+        dropout: float = 0.0,
+        kv_heads: int | None = None,
+        rope: Rope = None,
+        *,
+        head_dim: int | None = None,
+        key_dims: int | None = None,
+        value_dims: int | None = None,
+        init: Initializer = glorot_uniform,
+    ) -> None:
+        self.dims, self.nheads, self.bias, self.dropout = dims, nheads, bias, dropout
+        self.kv_heads, self.rope, self.head_dim = kv_heads, rope, head_dim
+        self.key_dims, self.value_dims = key_dims, value_dims
+        if problem := self._problem():
+            raise ValueError(f"{self._title()}: {problem}.")
+        width = head_dim or dims // nheads
+        shared = width * (kv_heads or nheads)
+        self.q_proj = Dense(dims, width * nheads, bias=bias, init=init)
+        self.k_proj = Dense(key_dims or dims, shared, bias=bias, init=init)
+        self.v_proj = Dense(value_dims or key_dims or dims, shared, bias=bias, init=init)
+        self.out_proj = Dense(width * nheads, dims, bias=bias, init=init)
+
+    def _problem(self) -> str | None:
+        sizes = self.dims, self.nheads, self.kv_heads, self.head_dim, self.key_dims, self.value_dims
+        if any(size is not None and size < 1 for size in sizes):
+            return "sizes and numbers of heads must be positive"
+        if self.head_dim is None and self.dims % self.nheads:
+            return f"nheads ({self.nheads}) must divide dims. Change either, or give head_dim"
+        if self.nheads % (self.kv_heads or 1):
+            return f"kv_heads must divide nheads ({self.nheads})"
+        if not 0 <= self.dropout <= 1:
+            return "dropout must be between 0 and 1"
+        if self.rope and not callable(self.rope) and self._head_dim % 2:
+            return f"rope needs heads with an even number of features, not {self._head_dim}"
+        return None
+
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.dims // self.nheads
+
+    def make_cache(self, batch: int, max_len: int) -> KVCache:
+        """An empty cache, with room for `max_len` positions of `batch` sequences."""
+        weight, heads = self.k_proj.weight, self.kv_heads or self.nheads
+        return KVCache(batch, heads, max_len, self._head_dim, weight.dtype, weight.device)
+
+    def __call__(
+        self,
+        q: TensorLike,
+        k: TensorLike | None = None,
+        v: TensorLike | None = None,
+        mask: TensorLike | None = None,
+        bias: TensorLike | None = None,
+        causal: bool = False,
+        cache: KVCache | None = None,
+        return_weights: bool = False,
+        *,
+        positions: TensorLike | None = None,
+    ) -> Any:
+        """`k` defaults to `q`, and `v` to `k`. Gives `y`, or `(y, weights)`.
+
+        `mask` (True to attend), `bias` and the weights are as in `dot_product_attention`:
+        (N, nheads, queries, keys). With a `cache`, the new keys are appended to it, and those
+        three span all of its `max_len` keys. `positions`, (T,) or (N, T), are those of the new
+        keys for `rope`; by default they count on from the cache.
+        """
+        q = self._sequence(q, self.q_proj, "queries")
+        k = self._sequence(q if k is None else k, self.k_proj, "keys")
+        v = self._sequence(k if v is None else v, self.v_proj, "values")
+        if k.shape[:-2] != q.shape[:-2]:
+            raise self._error(f"keys with the batch of the queries, {q.shape}", k)
+        if v.shape[:-1] != k.shape[:-1]:
+            raise self._error(f"one value for each of the keys, {k.shape}", v)
+        single = q.ndim == 2
+        if single:
+            q, k, v = q[None], k[None], v[None]
+
+        batch, queries, _ = q.shape
+        q, k, v = (
+            self._heads(self.q_proj(q)),
+            self._heads(self.k_proj(k)),
+            self._heads(self.v_proj(v)),
+        )
+        slots = None if cache is None else cache.positions(k.shape[2])
+        if self.rope:
+            q, k = self._turned(q, k, slots if positions is None else positions)
+        length = None
+        if cache is not None and slots is not None:
+            cache._store(k, v, slots)
+            k, v, length = cache.keys, cache.values, cache.length + k.shape[2]
+        dropout = self.dropout if self.dropout and self.training else 0.0
+        result = dot_product_attention(
+            q, k, v, mask, bias, causal, dropout, length=length, return_weights=return_weights
+        )
+        if cache is not None and length is not None:
+            assign(cache.length, length)
+
+        y, weights = result if return_weights else (result, None)
+        y = reshape(y._permute(_SWAP_HEADS), (batch, queries, self.nheads * self._head_dim))
+        y = self.out_proj(y[0] if single else y)
+        return y if weights is None else (y, weights[0] if single else weights)
+
+    def _sequence(self, x: TensorLike, projection: Dense, role: str) -> Tensor:
+        x = self._input(x, projection.weight)
+        features = projection.weight.shape[1]
+        if x.ndim not in (2, 3) or x.shape[-1] != features:
+            raise self._error(f"{role} of shape (N, T, {features}) or (T, {features})", x)
+        return x
+
+    def _heads(self, x: Tensor) -> Tensor:
+        batch, steps, features = x.shape
+        width = self._head_dim
+        return reshape(x, (batch, steps, features // width, width))._permute(_SWAP_HEADS)
+
+    def _turned(self, q: Tensor, k: Tensor, positions: TensorLike | None) -> tuple[Tensor, Tensor]:
+        """Queries take the positions of the last keys, as a causal mask has it."""
+        queries, keys = q.shape[2], k.shape[2]
+        at = arange(keys, device=k.device) if positions is None else positions
+        at = asarray(at, device=k.device)
+        if at.shape not in ((keys,), (1, keys), (k.shape[0], keys)):
+            raise self._error(f"positions of shape ({keys},) or ({k.shape[0]}, {keys})", at)
+        if at.ndim == 2:
+            at = at[:, None]
+        if queries <= keys:
+            asking = at[..., keys - queries :]
+        else:
+            asking = at[..., :1] + arange(keys - queries, keys, device=k.device)
+        if callable(self.rope):
+            return self.rope(q, asking), self.rope(k, at)
+        base = () if self.rope is True else (self.rope,)
+        return rotary.rope(q, asking, *base), rotary.rope(k, at, *base)
