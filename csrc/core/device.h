@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/allocator.h"
-#include "core/kernel.h"
+#include "core/sequence.h"
 
 namespace tinyflux {
 
@@ -16,6 +16,19 @@ class Device {
   // Null if the device has no such kernel, or if the kernel declines the request.
   virtual PlanPtr prepare(const std::string& kernel, const Request& request) = 0;
   virtual void run(const Plan& plan, void* const* data, void* workspace) = 0;
+
+  // Runs each step in turn, without the GIL. A device that can capture a sequence overrides this.
+  virtual void replay(const Sequence& sequence, Sequence::Bases bases) {
+    constexpr size_t kFew = 64;
+    void* few[kFew];
+    std::vector<void*> many;
+    for (const Sequence::Step& step : sequence.steps) {
+      size_t count = step.operands.size();
+      void** data = count <= kFew ? few : (many.resize(count), many.data());
+      for (size_t i = 0; i < count; ++i) data[i] = step.operands[i].in(bases);
+      run(*step.plan, data, sequence.workspace.in(bases));
+    }
+  }
 
   // Copies from and to host memory, in order with kernels. The host side is free on return.
   virtual void upload(void* to, const void* from, size_t bytes) = 0;

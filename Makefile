@@ -1,0 +1,47 @@
+# Every target makes the virtual environment and builds the extensions as it needs to.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: build demo test lint format bench clean
+
+demo: build $(VENV)/.examples
+	$(BIN)/python examples/mnist.py $(ARGS)
+
+test: build $(VENV)/.examples $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+bench: build $(VENV)/.examples $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+CXX_FILES = $(shell find csrc tests tinyflux -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py -q build_ext --inplace
+
+clean:
+	rm -rf build dist out tinyflux/*.so
+
+# The checkout goes on the environment's path, rather than through pip, so that the one
+# incremental build above serves every target.
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "tomli; python_version < '3.11'"
+	$(BIN)/python tools/install.py
+	touch $@
+
+$(VENV)/.%: $(VENV)/.installed
+	$(BIN)/python tools/install.py $*
+	touch $@
