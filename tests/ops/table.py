@@ -17,7 +17,13 @@ import dataclasses
 import numpy as np
 
 import tinyflux as fx
-from tests.ops import table_elementwise, table_products, table_reductions, table_shapes
+from tests.ops import (
+    table_convolution,
+    table_elementwise,
+    table_products,
+    table_reductions,
+    table_shapes,
+)
 from tests.ops.entry import FLOATS, Entry, assert_close, results
 
 __all__ = ["DIFFERENTIABLE", "TABLE", "Entry", "assert_close", "results", "scalar"]
@@ -30,7 +36,9 @@ def _numbered(*families):
         yield dataclasses.replace(entry, id=f"{entry.name}-{counts[entry.name]}")
 
 
-TABLE = list(_numbered(table_elementwise, table_reductions, table_shapes, table_products))
+TABLE = list(
+    _numbered(table_elementwise, table_reductions, table_shapes, table_products, table_convolution)
+)
 
 DIFFERENTIABLE = [
     entry
