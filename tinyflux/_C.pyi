@@ -59,6 +59,8 @@ class Place:
     """The axes from outermost to innermost in memory."""
     _span: tuple[int, int]
     """The range of offsets that covers the view."""
+    _key: tuple[int, int, _Shape, _Shape, int, int]
+    """The id, offset, shape, strides and span together."""
     _is_float: bool
     _is_row_major: bool
     _covers_storage: bool
@@ -95,6 +97,31 @@ class Kernel:
     def run(self, *operands: _Operand) -> bool:
         """Launches the kernel. False, with nothing written, if it declines the operands."""
     def accepts(self, *operands: _Operand) -> bool: ...
+
+class Guards:
+    """Checks on a call's arguments and surroundings. csrc/bindings/guards.h lists them."""
+
+    def __init__(self, checks: Sequence[tuple[str, int, object]]) -> None: ...
+    def first_failure(self, args: tuple[Any, ...], options: dict[str, Any]) -> int | None: ...
+    def values(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+        """Every value that the checks reach, up to the first that fails."""
+
+class Replay:
+    """A recording, ready to run. csrc/bindings/replay.cpp describes the parts."""
+
+    def __init__(self, guards: Guards) -> None: ...
+    def add_input(self, register: int, begin: int, end: int, written: bool) -> int: ...
+    def add_fixed(self, storage: Storage, written: bool) -> int: ...
+    def add_fresh(self, size: int, dtype: np.dtype[Any], device: str) -> int: ...
+    def add_arena(self, size: int, device: str) -> int: ...
+    def add_launch(self, kernel: Kernel, device: str, operands: Sequence[object]) -> None: ...
+    def add_host_step(self, function: Callable[..., object], views: Sequence[object]) -> None: ...
+    def add_result(self, view_or_register: object) -> None: ...
+    def run(self, args: tuple[Any, ...], options: dict[str, Any], /) -> list[Any] | None:
+        """The results, or None, with nothing done, if a guard fails."""
+
+MISSING: object
+"""What a guard loads for an attribute or a key that is not there."""
 
 def new_kernel(
     name: str, access: str, attributes: dict[str, int | Iterable[int]], program: object

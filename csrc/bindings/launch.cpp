@@ -10,9 +10,6 @@ PyTypeObject* kernel_type;
 PyObject* copy_array;             // a Python function that copies an array, unseen by any tape
 thread_local PyObject* observer;  // called after each launch on this thread, or null
 
-// Releasing the GIL costs about as much as touching a thousand elements.
-constexpr int64_t kLongKernelElements = 1 << 15;
-
 bool overlap(const ArrayObject& a, const ArrayObject& b) {
   if (a.base != b.base && !(a.base->aliases && b.base->aliases)) return false;
   auto bytes = [](const ArrayObject& array) {

@@ -6,6 +6,9 @@
 
 namespace tinyflux::bindings {
 
+// Work on fewer elements than this keeps the GIL, which is not free to release and take again.
+inline constexpr int64_t kLongKernelElements = 1 << 15;
+
 struct KernelObject {
   PyObject_HEAD;
   Launcher launcher;

@@ -53,6 +53,8 @@ PYBIND11_MODULE(_C, module) {
   bind_storage(module);
   bind_arrays(module);
   bind_launches(module);
+  bind_guards(module);
+  bind_replay(module);
 }
 
 }  // namespace tinyflux::bindings

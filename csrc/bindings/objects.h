@@ -14,9 +14,10 @@ struct StorageObject {
   PyObject* journal;  // a weak reference to what must hear of writes, or null
   PyObject* frozen;   // which of the parameters that lie here are frozen, or null
   PyObject* weak_references;
-  int64_t version;  // counts writes
-  int64_t aliases;  // how many things outside tinyflux can write to the memory
-  int64_t views;    // how many arrays refer to it
+  int64_t version;     // counts writes
+  int64_t aliases;     // how many things outside tinyflux can write to the memory
+  int64_t views;       // how many arrays refer to it
+  int64_t last_visit;  // lets a guard see in one pass that storages are distinct
 };
 
 // Where a view lies in its storage. It does not keep the memory alive.
@@ -58,5 +59,7 @@ py::object basic_index(ArrayObject& self, Arguments key);
 void bind_storage(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_launches(py::module_& module);
+void bind_guards(py::module_& module);
+void bind_replay(py::module_& module);
 
 }  // namespace tinyflux::bindings

@@ -43,14 +43,14 @@ def launch(kernel: _C.Kernel, *operands: Any) -> None:
             copy_into(operands[i], wide[i])
 
 
-_COPIES = {
-    dtype: Program("copy", inputs(1), 1, dtypes.widened(dtype)).map_kernel() for dtype in dtypes.ALL
-}
+@functools.cache
+def copy_kernel(dtype: DType) -> _C.Kernel:
+    return Program("copy", inputs(1), 1, dtypes.widened(dtype)).map_kernel()
 
 
 def copy_into(target: Tensor, source: Tensor | float) -> Tensor:
     """Casts `source`, which must broadcast to `target`, into it."""
-    _COPIES[source.dtype if isinstance(source, Tensor) else target.dtype].run(target, source)
+    copy_kernel(source.dtype if isinstance(source, Tensor) else target.dtype).run(target, source)
     return target
 
 

@@ -14,7 +14,6 @@ def _set_on_nodes(tree: Tree, attribute: str, value: bool | None) -> Tree:
             vars(node).pop(attribute, None)
         else:
             vars(node)[attribute] = value
-    Node._changes[0] += 1
     return tree
 
 

@@ -24,22 +24,11 @@ class Node:
     buffers: ClassVar[tuple[str, ...]] = ()
     """The attributes whose tensors are state, not parameters."""
 
-    _changes: ClassVar[list[int]] = [0]
-    """Counts assignments to any node, so that a compiled call need not walk its model."""
-
     _stands_for: ClassVar[str | None] = None
     """The attribute that takes this node's place in a tree, if it is only a wrapper."""
 
     _mode: bool | None = None
     _frozen = False
-
-    def __setattr__(self, name: str, value: object) -> None:
-        Node._changes[0] += 1
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        Node._changes[0] += 1
-        super().__delattr__(name)
 
 
 class Role(enum.Enum):
@@ -86,7 +75,7 @@ def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
-def _refill(tree: Any, values: dict[Any, Any]) -> Any:
+def refill(tree: Any, values: dict[Any, Any]) -> Any:
     """A container like `tree` that holds other values."""
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(values.values())
@@ -162,7 +151,7 @@ def _rebuild(
         tree = unwrap(tree)
         if not isinstance(tree, Node):
             if (items := children(tree)) is not None:
-                return _refill(
+                return refill(
                     tree, {k: _rebuild(v, (*path, k), role, replace, copies) for k, v in items}
                 )
         elif copies is not None:

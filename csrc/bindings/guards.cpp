@@ -1,0 +1,159 @@
+#include "bindings/guards.h"
+
+#include <bit>
+
+namespace tinyflux::bindings {
+namespace {
+
+PyObject* missing;
+
+// Floats compare by their bits: NaN equals itself, and the two zeros differ.
+bool equal(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_Check(a)) {
+    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
+  }
+  return py::handle(a).equal(py::handle(b));
+}
+
+bool is_like(const ArrayObject& array, PyObject* expected) {
+  const auto& place = *reinterpret_cast<PlaceObject*>(PyTuple_GET_ITEM(expected, 0));
+  PyObject* frozen = array.base->frozen ? array.base->frozen : Py_None;
+  return array.layout.dtype == place.layout.dtype && array.device == place.device &&
+         array.layout.same_addressing(place.layout) &&
+         array.readonly == (PyTuple_GET_ITEM(expected, 1) == Py_True) &&
+         equal(frozen, PyTuple_GET_ITEM(expected, 2));
+}
+
+bool load_values(PyObject* dict, PyObject* keys, Guards::Registers& registers) {
+  if (!PyDict_Check(dict) || PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return false;
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &value); ++i) {
+    registers.push_back(borrow(value));
+    if (i >= PyTuple_GET_SIZE(keys) || !equal(key, PyTuple_GET_ITEM(keys, i))) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Guards::Guards(const py::sequence& checks) {
+  static const std::map<std::string, Kind> kinds = {
+      {"same", Kind::Same},     {"equal", Kind::Equal},     {"type", Kind::Type},
+      {"alias", Kind::Alias},   {"holds", Kind::Holds},     {"tensor", Kind::Tensor},
+      {"items", Kind::Items},   {"keys", Kind::Keys},       {"attribute", Kind::Attribute},
+      {"lookup", Kind::Lookup}, {"convert", Kind::Convert}, {"load", Kind::Load}};
+  std::map<int64_t, int64_t> offsets;  // by register
+  for (py::handle item : checks) {
+    auto [name, source, expected] = item.cast<std::tuple<std::string, size_t, py::object>>();
+    Check check{kinds.at(name), source, expected};
+    if (check.kind == Kind::Alias || check.kind == Kind::Items)
+      check.number = expected.cast<int64_t>();
+    if (check.kind == Kind::Tensor) {
+      auto [place, readonly, frozen, first] =
+          expected.cast<std::tuple<py::object, bool, py::object, int64_t>>();
+      offsets[source] = to_place(place.ptr()).offset;
+      check.number = first;
+      if (first < 0) {
+        first_tensors_.push_back(source);
+      } else {
+        check.distance = offsets[source] - offsets.at(first);
+      }
+    }
+    if (source >= registers_) throw py::value_error("a check reads a register before it is loaded");
+    registers_ += check.kind == Kind::Items  ? check.number
+                  : check.kind == Kind::Keys ? py::tuple(expected).size()
+                                             : check.kind > Kind::Keys;
+    checks_.push_back(std::move(check));
+  }
+}
+
+bool Guards::passes(const Check& check, Registers& registers) const {
+  PyObject *value = registers[check.source].ptr(), *expected = check.expected.ptr();
+  switch (check.kind) {
+    case Kind::Same: return value == expected;
+    case Kind::Equal: return equal(value, expected);
+    case Kind::Type: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
+    case Kind::Alias: return value == registers[check.number].ptr();
+    case Kind::Holds: return py::bool_(steal(PyObject_CallOneArg(expected, value)));
+    case Kind::Tensor: {
+      const ArrayObject* array = as_array(value);
+      if (!array || !is_like(*array, expected)) return false;
+      if (check.number < 0) return true;
+      const ArrayObject* first = as_array(registers[check.number].ptr());
+      return array->base == first->base && array->offset - first->offset == check.distance;
+    }
+    case Kind::Items:
+      if (!(PyTuple_Check(value) || PyList_Check(value))) return false;
+      if (PySequence_Fast_GET_SIZE(value) != check.number) return false;
+      for (int64_t i = 0; i < check.number; ++i)
+        registers.push_back(borrow(PySequence_Fast_GET_ITEM(value, i)));
+      return true;
+    case Kind::Keys: return load_values(value, expected, registers);
+    case Kind::Attribute: {
+      PyObject* found = PyObject_GetAttr(value, expected);
+      if (!found) PyErr_Clear();
+      registers.push_back(found ? steal(found) : borrow(missing));
+      return true;
+    }
+    case Kind::Lookup: {
+      PyObject* found = PyDict_GetItem(value, expected);
+      registers.push_back(borrow(found ? found : missing));
+      return true;
+    }
+    case Kind::Convert:
+      registers.push_back(steal(PyObject_CallOneArg(expected, value)));
+      return true;
+    case Kind::Load: registers.push_back(check.expected); return true;
+  }
+  return false;
+}
+
+bool Guards::storages_differ(const Registers& registers) const {
+  static int64_t visit = 0;
+  ++visit;
+  for (size_t source : first_tensors_) {
+    if (std::exchange(as_array(registers[source].ptr())->base->last_visit, visit) == visit)
+      return false;
+  }
+  return true;
+}
+
+int64_t Guards::check(PyObject* args, PyObject* options, Registers& registers) const {
+  registers.reserve(registers_);
+  registers.push_back(borrow(args));
+  registers.push_back(borrow(options));
+  for (size_t i = 0; i < checks_.size(); ++i) {
+    if (!passes(checks_[i], registers)) return i;
+  }
+  return storages_differ(registers) ? -1 : checks_.size();
+}
+
+int Guards::traverse(visitproc visit, void* arg) const {
+  for (const Check& check : checks_) Py_VISIT(check.expected.ptr());
+  return 0;
+}
+
+void bind_guards(py::module_& module) {
+  missing = py::module_::import("builtins").attr("object")().release().ptr();
+  module.attr("MISSING") = borrow(missing);
+  py::class_<Guards>(module, "Guards", collectable<Guards>())
+      .def(py::init<py::sequence>())
+      .def("first_failure",
+           [](const Guards& self, py::tuple args, py::dict options) -> py::object {
+             Guards::Registers registers;
+             int64_t failure = self.check(args.ptr(), options.ptr(), registers);
+             return failure < 0 ? py::object(py::none()) : py::int_(failure);
+           })
+      .def("values", [](const Guards& self, py::tuple args, py::dict options) {
+        Guards::Registers registers;
+        self.check(args.ptr(), options.ptr(), registers);
+        py::list values;
+        for (const py::object& value : registers) values.append(value);
+        return values;
+      });
+}
+
+}  // namespace tinyflux::bindings

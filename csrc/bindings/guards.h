@@ -1,0 +1,68 @@
+// The checks that decide whether a recording applies to a call.
+//
+// They are a flat list over numbered registers. Register 0 holds the call's positional arguments
+// and 1 its keywords, and some checks load what they look into as further registers.
+#pragma once
+
+#include "bindings/objects.h"
+
+namespace tinyflux::bindings {
+
+class Guards {
+ public:
+  using Registers = std::vector<py::object>;
+
+  // Each check is a tuple of its kind's name in lower case, a register, and what is expected.
+  explicit Guards(const py::sequence& checks);
+
+  // The position of the first check that fails, or -1.
+  int64_t check(PyObject* args, PyObject* options, Registers& registers) const;
+
+  int traverse(visitproc visit, void* arg) const;
+
+ private:
+  enum class Kind {
+    Same,       // is the expected object
+    Equal,      // has its type and value
+    Type,       // has exactly that type
+    Alias,      // is what the expected register is
+    Holds,      // satisfies that function
+    Tensor,     // is like (place, read-only, frozen, the first register with its storage or -1)
+    Items,      // is a list or tuple of that length; loads the items
+    Keys,       // is a dict with those keys in that order; loads the values
+    Attribute,  // loads that attribute
+    Lookup,     // is a dict; loads what it has for that key
+    Convert,    // loads the result of that function
+    Load,       // loads the expected object itself
+  };
+
+  struct Check {
+    Kind kind;
+    size_t source;
+    py::object expected;
+    int64_t number = 0;    // a register or a length
+    int64_t distance = 0;  // from the offset of the first tensor with this storage
+  };
+
+  bool passes(const Check& check, Registers& registers) const;
+  bool storages_differ(const Registers& registers) const;
+
+  std::vector<Check> checks_;
+  std::vector<size_t> first_tensors_;  // one register for each storage
+  size_t registers_ = 2;
+};
+
+// Lets the garbage collector see what a bound class holds: a recording can refer to its function.
+template <class T>
+py::custom_type_setup collectable() {
+  return py::custom_type_setup([](PyHeapTypeObject* heap) {
+    heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+    heap->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+      Py_VISIT(Py_TYPE(self));
+      auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+      return held.holder_constructed() ? held.value_ptr<T>()->traverse(visit, arg) : 0;
+    };
+  });
+}
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,183 @@
+"""`compile`, and the cache of recordings behind a compiled function."""
+
+import collections
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, overload
+
+import numpy as np
+
+from tinyflux.compiler.capture import Capture, capture
+from tinyflux.compiler.guards import Snapshot, TooManyValues, Transparent, can_be_live
+from tinyflux.core import host
+from tinyflux.core.callers import user_line
+from tinyflux.core.observers import watching
+from tinyflux.core.op import innermost
+from tinyflux.tree.structure import children, refill
+
+_CACHE_BYTES = 256 << 20
+_MOST_CAPTURES = 64  # A call tries each in turn.
+_PATIENCE = 16
+"""After this many recordings in a row, only one miss in this many is recorded."""
+
+
+class CompileError(RuntimeError):
+    """A function compiled with `strict=True` did something that cannot be replayed."""
+
+
+class CompileWarning(RuntimeWarning):
+    """A compiled function is running eagerly."""
+
+
+class Compiled(Transparent):
+    """What `compile` returns. Call it as you would the function."""
+
+    recordings: int
+    """How many times the function has been recorded."""
+    replays: int
+    """How many calls have been answered by a replay."""
+
+    def __init__(self, f: Callable[..., Any], strict: bool, cache_bytes: int) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self.recordings = self.replays = 0
+        self._name = getattr(f, "__name__", type(f).__name__)
+        self._strict, self._cache_bytes = strict, cache_bytes
+        self._captures: tuple[Capture, ...] = ()  # the most recently used first
+        self._lock = threading.RLock()
+        self._history: collections.deque[str] = collections.deque(maxlen=100)
+        self._warned: set[str] = set()
+        self._misses = self._state_changes = 0  # in a row
+        self._gave_up: str | None = None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        # Whatever is differentiating, profiling or recording this thread has to see each op.
+        if innermost() is not None or watching.observers:
+            return self._eager(args, options)
+        captures = self._captures
+        for known in captures:
+            if known.replay is None:
+                if known.guards.first_failure(args, options) is None:
+                    return self._fall_back(known.obstacle, args, options)
+            elif (parts := known.replay.run(args, options)) is not None:
+                self.replays += 1
+                self._misses = 0
+                if known is not captures[0]:
+                    self._remember(known)
+                return known.build(parts)
+        return self._miss(args, options)
+
+    def explain(self) -> str:
+        """Why each recording or fallback happened, and each recording's launches and memory."""
+        lines = [
+            f"{self._name}: {self.recordings} recordings, {self.replays} replays",
+            *self._history,
+        ]
+        return "\n".join([*lines, *(f"\n{c.describe()}" for c in self._captures if c.replay)])
+
+    def _eager(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return self.__wrapped__(*_with_live_arrays(args), **_with_live_arrays(options))
+
+    def _fall_back(self, reason: str | None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        self._report(str(reason))
+        return self._eager(args, options)
+
+    def _report(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._note(f"runs eagerly because {reason}")
+        if self._strict:
+            self._warned.add(reason)
+            raise CompileError(f"{self._name} cannot be compiled because {reason}.")
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(
+                f"{self._name} runs eagerly because {reason}.", CompileWarning, stacklevel=5
+            )
+
+    def _note(self, event: str) -> None:
+        self._history.append(f"  {user_line()}: {event}")
+
+    def _miss(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if self._gave_up:
+            return self._fall_back(self._gave_up, args, options)
+        _, reason = max(
+            (c.mismatch(args, options) for c in self._captures), default=(0, "first call")
+        )
+        self._misses += 1
+        if self._misses > _PATIENCE and self._misses % _PATIENCE:
+            return self._fall_back(f"each call needs a new recording: {reason}", args, options)
+        try:
+            snapshot = Snapshot(self.__wrapped__, args, options)
+        except TooManyValues:
+            self._gave_up = "it can reach too many Python values to check; keep data in tensors"
+            return self._fall_back(self._gave_up, args, options)
+
+        value, made = capture(lambda: self._eager(args, options), snapshot)
+        # A first call may change state just to set something up, so that gets a second chance.
+        self._state_changes = self._state_changes + 1 if made.changed_state else 0
+        if self._state_changes > 1:
+            self._gave_up = made.obstacle
+        if not made.changed_state:
+            self._remember(made)
+        if made.obstacle is None:
+            self.recordings += 1
+            self._note(f"recorded: {reason}")
+        elif self._gave_up or not made.silent:
+            self._report(made.obstacle)
+        return value
+
+    def _remember(self, latest: Capture) -> None:
+        with self._lock:
+            kept, room = [], self._cache_bytes
+            for known in (
+                latest,
+                *[c for c in self._captures if c is not latest][: _MOST_CAPTURES - 1],
+            ):
+                if known.nbytes <= room:
+                    kept.append(known)
+                    room -= known.nbytes
+            self._captures = tuple(kept)
+
+
+def _with_live_arrays(value: Any) -> Any:
+    """`value` with tensors over the NumPy arrays in its lists, tuples and dicts."""
+    if isinstance(value, np.ndarray):
+        return host.share(value) if can_be_live(value) else value
+    if not isinstance(value, list | tuple | dict):
+        return value
+    before = dict(children(value) or ())
+    after = {key: _with_live_arrays(item) for key, item in before.items()}
+    return value if all(after[key] is before[key] for key in before) else refill(value, after)
+
+
+@overload
+def compile(f: Callable[..., Any], strict: bool = False, *, cache_bytes: int = ...) -> Compiled: ...
+@overload
+def compile(
+    f: None = None, strict: bool = False, *, cache_bytes: int = ...
+) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(
+    f: Callable[..., Any] | None = None, strict: bool = False, *, cache_bytes: int = _CACHE_BYTES
+) -> Any:
+    """Records the kernels that `f` launches, fuses them, and replays them with no Python.
+
+    A compiled call does what the eager call would, gradients, updates and in-place writes
+    included. It records again when a shape, or a Python value that `f` can reach, has changed,
+    keeping up to `cache_bytes` of recordings. If `f` does something that cannot be replayed, such
+    as reading a tensor's value, it runs eagerly and warns once; with `strict`, it raises.
+
+    >>> from tinyflux import ones
+    >>> double = compile(lambda x: 2 * x)
+    >>> [double(ones(1) * n).item() for n in range(3)], double.recordings, double.replays
+    ([0.0, 2.0, 4.0], 1, 2)
+    """
+    if f is None:
+        return lambda f: compile(f, strict, cache_bytes=cache_bytes)
+    if not callable(f):
+        raise TypeError(f"compile takes a function or a layer, but got {type(f).__name__}.")
+    return Compiled(f, strict, cache_bytes)
