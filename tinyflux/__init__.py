@@ -1,5 +1,6 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
+from tinyflux import init, losses, nn, optim
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
 from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
@@ -16,6 +17,7 @@ from tinyflux.core.dtypes import (
     uint8,
 )
 from tinyflux.core.tensor import Tensor
+from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import load, loadmodel, save
 from tinyflux.io.limits import CheckpointError
 from tinyflux.ops import methods, random
@@ -112,6 +114,7 @@ from tinyflux.ops.views import (
     swapaxes,
     transpose,
 )
+from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
 from tinyflux.transforms.checking import check_gradients
 from tinyflux.transforms.enzyme import (

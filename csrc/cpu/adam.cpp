@@ -4,9 +4,9 @@
 //         step, lr, skip?, beta1, beta2, eps, weight_decay
 //
 // The first three lists are updated in place. Each parameter is dense, float32 or float64, and its
-// three companions have its dtype and lie in memory as it does. `step` is one int64 that counts
-// this step, so it starts at 1. `lr` is one float32 or float64. `skip` is one bool: if it is set,
-// nothing is written. The rest are immediates.
+// three companions have its dtype and lie in memory as it does. `step` is one int64, or one for
+// each parameter, that counts this step, so it starts at 1. `lr` is one float32 or float64. `skip`
+// is one bool: if it is set, nothing is written. The rest are immediates.
 //
 //   m = m + (1 - beta1) (g - m)        v = beta2 v + (1 - beta2) g^2
 //   p = p - lr / (1 - beta1^step) m / (sqrt(v / (1 - beta2^step)) + eps)
@@ -52,6 +52,7 @@ class Adam : public Plan {
   Adam(const Request& request, int64_t count)
       : count_(count),
         decoupled_(request.integer("decoupled")),
+        own_steps_(request[4 * count + kStep].size() > 1),
         single_rate_(request[4 * count + kRate].dtype == DType::Float32) {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t size = request[i].size();
@@ -68,10 +69,14 @@ class Adam : public Plan {
   void run(const Launch& launch) const override {
     const Launch scalars{launch.data + 4 * count_, nullptr, nullptr};
     if (const bool* skip = scalars.get<bool>(kSkip); skip && *skip) return;
-    const Settings settings = read_settings(scalars);
+    const int64_t* steps = scalars.get<int64_t>(kStep);
     partition_.run([&](int64_t begin, int64_t end, int) {
-      for (int64_t i = begin; i < end; ++i) {
+      Settings settings;
+      for (int64_t i = begin, step = 0; i < end; ++i) {
         const Piece& piece = pieces_[i];
+        if (int64_t own = steps[own_steps_ ? piece.parameter : 0]; i == begin || own != step) {
+          settings = read_settings(scalars, step = own);
+        }
         piece.dtype == DType::Float32 ? run_piece<float>(launch, piece, settings)
                                       : run_piece<double>(launch, piece, settings);
       }
@@ -85,8 +90,8 @@ class Adam : public Plan {
     DType dtype;
   };
 
-  Settings read_settings(const Launch& scalars) const {
-    const double step = *scalars.get<int64_t>(kStep), decay = scalars.real(kWeightDecay);
+  Settings read_settings(const Launch& scalars, double step) const {
+    const double decay = scalars.real(kWeightDecay);
     const double lr = single_rate_ ? *scalars.get<float>(kRate) : scalars.real(kRate);
     const double beta1 = scalars.real(kBeta1), beta2 = scalars.real(kBeta2);
     return {.beta1 = beta1,
@@ -105,7 +110,7 @@ class Adam : public Plan {
   }
 
   int64_t count_;
-  bool decoupled_, single_rate_;
+  bool decoupled_, own_steps_, single_rate_;
   std::vector<Piece> pieces_;
   Partition partition_;
 };
@@ -120,7 +125,7 @@ PlanPtr prepare(const Request& request) {
     }
   }
   const Operand* scalars = &request[4 * count];
-  if (!absent_or_flat(scalars[kStep], DType::Int64, 1) ||
+  if (!absent_or_flat(scalars[kStep], DType::Int64, scalars[kStep].size() == 1 ? 1 : count) ||
       !absent_or_flat(scalars[kSkip], DType::Bool, 1) || scalars[kRate].dtype < DType::Float32 ||
       scalars[kRate].size() != 1) {
     return nullptr;

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor
-from tinyflux.ops.transcendental import normal_cdf, tanh
-from tinyflux.ops.ufunc import Ufunc, elementwise, floating, fuse
+from tinyflux.ops.transcendental import exp, log1p, normal_cdf, tanh
+from tinyflux.ops.ufunc import Ufunc, elementwise, floating, fuse, select
 
 Activation: TypeAlias = Callable[[Tensor], Tensor] | None
 
@@ -18,6 +18,13 @@ sigmoid = elementwise("sigmoid", [lambda y: y * (1 - y)], floating, "`1 / (1 + e
 def gelu(x: Expr) -> Expr:
     """`x` times the standard normal distribution function at `x`."""
     return x * normal_cdf(x)
+
+
+@fuse()
+def softplus(x: Expr) -> Expr:
+    """`log(1 + exp(x))`, without overflow."""
+    # Both sides of each choice are smooth, so every derivative is right at 0 too.
+    return select(x > 0, x, 0) + log1p(exp(select(x > 0, -x, x)))
 
 
 EPILOGUES: tuple[Ufunc | None, ...] = (None, relu, tanh, sigmoid)

@@ -49,9 +49,10 @@ def adam_step(
 ) -> None:
     """Updates `parameters`, `means` and `variances` in place, by PyTorch's formula.
 
-    `step` is an int64 that counts this step, so it starts at 1; it is only read. `decoupled` makes
-    it AdamW. Nothing changes if `skip`, one boolean, is set. Make the moments with `zeros_like`:
-    float32 and float64 parameters whose moments share their layout all take one launch.
+    `step` is an int64, or a vector of one for each parameter, that counts this step, so it starts
+    at 1; it is only read. `decoupled` makes it AdamW. Nothing changes if `skip`, one boolean, is
+    set. Make the moments with `zeros_like`: float32 and float64 parameters whose moments share
+    their layout all take one launch.
     """
     rate = lr if isinstance(lr, Tensor) else float(lr)
     settings = _Settings(step, rate, skip, *map(float, (*betas, eps, weight_decay)))  # type: ignore[call-arg]
@@ -61,23 +62,24 @@ def adam_step(
     if not parameters or (fusable and _kernel(len(parameters), decoupled).run(*operands)):
         return
 
-    groups = list(zip(parameters, means, variances, gradients, strict=True))
-    for group in groups:
+    for group in zip(parameters, means, variances, gradients, strict=True):
         if len(shapes := {x.shape for x in group}) > 1:
             raise ValueError(
                 f"Adam: a parameter, its gradient and its state differ in shape: {sorted(shapes)}."
             )
-    single, accepted = _kernel(1, decoupled), []
-    for p, m, v, g in groups:
-        if fusable and not single.accepts(p, m, v, g, *settings):
-            g = copy_into(_C.empty_like(m), g)
-        if fusable and single.accepts(p, m, v, g, *settings):
-            accepted.append((p, m, v, g))
-        else:
-            _plain_step(p, m, v, g, settings, decoupled)
-    if accepted:
-        lists = [x for column in zip(*accepted, strict=True) for x in column]
-        _kernel(len(accepted), decoupled).run(*lists, *settings)
+    if fusable:  # Usually the kernel has only declined the layout or dtype of some gradient.
+        gradients = [_like(g, m) for g, m in zip(gradients, means, strict=True)]
+        together = _kernel(len(parameters), decoupled)
+        if together.run(*parameters, *means, *variances, *gradients, *settings):
+            return
+    for i, group in enumerate(zip(parameters, means, variances, gradients, strict=True)):
+        own = settings._replace(step=step[i, ...]) if getattr(step, "ndim", 0) else settings  # type: ignore[index]
+        if not (fusable and _kernel(1, decoupled).run(*group, *own)):
+            _plain_step(*group, own, decoupled)
+
+
+def _like(g: Tensor, m: Tensor) -> Tensor:
+    return g if g.dtype is m.dtype and g._strides == m._strides else copy_into(_C.empty_like(m), g)
 
 
 def _plain_step(

@@ -1,0 +1,3 @@
+"""Batches of data."""
+
+from tinyflux.data.loader import DataLoader

@@ -1,0 +1,215 @@
+"""Rules that decide when, in what order and on which parameters other rules run."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinyflux.core import dtypes
+from tinyflux.core.copying import cast, zeros_like
+from tinyflux.core.program import Expr
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops.creation import empty, empty_like, full, zeros
+from tinyflux.ops.logic import isnan, logical_or, where
+from tinyflux.ops.ufunc import fuse, select
+from tinyflux.optim.formula import Formula
+from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, Step, check_rule, device_of
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Chain(Rule):
+    """Runs rules from left to right, each on what the one before made of the gradient.
+
+    `Chain(ClipNorm(1.0), Adam())` clips the gradient; `Chain(Adam(), ClipNorm(1.0))` the step.
+    """
+
+    rules: tuple[Rule, ...]
+
+    def __init__(self, *rules: Rule) -> None:
+        for rule in rules:
+            check_rule("optim.Chain", rule)
+        object.__setattr__(self, "rules", rules)
+
+    def __repr__(self) -> str:
+        return f"Chain({', '.join(map(repr, self.rules))})"
+
+    def _stages(self) -> Sequence[Rule]:
+        return [stage for rule in self.rules for stage in rule._stages()]
+
+
+@dataclass(frozen=True, eq=False)
+class Partition(Rule):
+    """Applies `rules[select(name, parameter)]` to each parameter, as chosen once, at `setup`.
+
+    `rules` is a dict or a list. Where it has None, parameters get no state and never move.
+
+    >>> from tinyflux import optim
+    >>> decay_matrices = Partition(
+    ...     lambda name, p: p.ndim > 1, {True: optim.AdamW(), False: optim.Adam()}
+    ... )
+    """
+
+    select: Callable[[str, Tensor], Hashable]
+    rules: Mapping[Any, Rule | None] | Sequence[Rule | None]
+
+    def __post_init__(self) -> None:
+        if not callable(self.select):
+            raise TypeError("Partition takes a function (name, parameter) -> key, then the rules.")
+        for rule in self._keyed().values():
+            if rule is not None:
+                check_rule("Partition", rule)
+
+    def _keyed(self) -> Mapping[Any, Rule | None]:
+        return self.rules if isinstance(self.rules, Mapping) else dict(enumerate(self.rules))
+
+    def _start(self, parameters: Parameters) -> dict[str, Any]:
+        rules = self._keyed()
+        groups: dict[Any, dict[str, Tensor]] = {key: {} for key in rules}
+        for name, p in parameters.items():
+            if (key := self.select(name, p)) not in groups:
+                raise ValueError(
+                    f"Partition: select gave {key!r} for {name!r}, but the rules are for "
+                    f"{list(rules)}."
+                )
+            groups[key][name] = p
+        parts = {
+            key: Pipeline(rule, groups[key]) for key, rule in rules.items() if rule and groups[key]
+        }
+        return {"parts": parts, "members": {key: frozenset(groups[key]) for key in parts}}
+
+    def _split(self, state: Stage, step: Step) -> Iterator[tuple[Pipeline, list[int]]]:
+        for key, pipeline in state.parts.items():
+            members = state.members[key]
+            if positions := [i for i, name in enumerate(step.names) if name in members]:
+                yield pipeline, positions
+
+    def _transform(self, state: Stage, step: Step) -> Step:
+        changes: dict[int, Tensor] = {}
+        for pipeline, positions in self._split(state, step):
+            part = pipeline.transform(step.only(positions))
+            for i, change in zip(positions, part.gradients, strict=True):
+                changes[i] = change if part.skip is step.skip else where(part.skip, 0, change)
+        return step.giving(
+            [changes[i] if i in changes else zeros_like(p) for i, p in enumerate(step.parameters)]
+        )
+
+    def _finish(self, state: Stage, step: Step) -> None:
+        for pipeline, positions in self._split(state, step):
+            pipeline.finish(step.only(positions))
+
+
+def _count_call(calls: Expr, n: Expr, skip: Expr) -> tuple[Expr, Expr]:
+    waiting = logical_or(skip, calls + 1 < n)
+    return waiting, select(skip, calls, select(waiting, calls + 1, 0))
+
+
+def _accumulate(total: Expr, g: Expr, n: Expr, skip: Expr, waiting: Expr) -> tuple[Expr, Expr]:
+    total = select(skip, total, total + g)
+    return total / n, select(waiting, total, 0)
+
+
+_COUNT_CALL = Formula("AccumGrad", 3, _count_call)
+_ACCUMULATE = Formula("AccumGrad", 5, _accumulate)
+
+
+@dataclass(frozen=True, eq=False)
+class AccumGrad(Rule):
+    """Averages the gradients of `n` calls. The rules after it run on every nth call."""
+
+    n: int
+
+    _linear = True
+
+    def __post_init__(self) -> None:
+        operator.index(self.n)
+        self._require("n", 1)
+
+    def _start(self, parameters: Parameters) -> dict[str, Any]:
+        return {
+            "calls": zeros((), dtypes.int64, device=device_of(parameters)),
+            "total": {name: zeros_like(p) for name, p in parameters.items()},
+        }
+
+    def _transform(self, state: Stage, step: Step) -> Step:
+        n, skip = int(self.n), False if step.skip is None else step.skip
+        waiting = empty((), dtypes.bool, device=state.calls.device)
+        _COUNT_CALL.store((waiting, state.calls), state.calls, n, skip)
+        means = []
+        for name, g in zip(step.names, step.gradients, strict=True):
+            total = state.total[name]
+            means.append(mean := empty_like(total))
+            _ACCUMULATE.store((mean, total), total, g, n, skip, waiting)
+        return Step(step.names, step.parameters, means, waiting)
+
+
+@dataclass(frozen=True, eq=False)
+class MixedPrecision(Rule):
+    """Dynamic loss scaling, which keeps float16 gradients from underflowing.
+
+    Differentiate `scale_loss(opt, loss)`. `update` divides the gradients by the scale. If any is
+    not finite it skips the step and halves the scale, which doubles again after `growth_interval`
+    good steps. If `rule` starts with `AccumGrad`, all of that happens once for each average.
+    """
+
+    rule: Rule
+    scale: float = 2.0**16
+    growth_interval: int = 2000
+
+    def __post_init__(self) -> None:
+        check_rule("MixedPrecision", self.rule)
+        self._require("scale", _SMALLEST_SCALE, _LARGEST_SCALE)
+        self._require("growth_interval", 1)
+
+    def _stages(self) -> Sequence[Rule]:
+        return after_averages(LossScale(self.scale, self.growth_interval), self.rule)
+
+
+def after_averages(stage: Rule, rule: Rule) -> list[Rule]:
+    """The stages of `rule`, with `stage` before the first that does more than average."""
+    stages = list(rule._stages())
+    stages.insert(next((i for i, x in enumerate(stages) if not x._linear), len(stages)), stage)
+    return stages
+
+
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-64, 2.0**64
+
+
+def _rescale(scale: Expr, streak: Expr, bad: Expr, skip: Expr, interval: Expr) -> tuple[Expr, Expr]:
+    grows = streak + 1 >= interval
+    wanted = scale * select(bad, 0.5, select(grows, 2, 1))
+    stays = logical_or(skip, logical_or(wanted < _SMALLEST_SCALE, wanted > _LARGEST_SCALE))
+    streak = select(skip, streak, select(logical_or(bad, grows), 0, streak + 1))
+    return streak, select(stays, scale, wanted)
+
+
+_RESCALE = Formula("MixedPrecision", 5, _rescale)
+
+
+@fuse()
+def _nan_unless_finite(g: Expr) -> Expr:
+    return g - g
+
+
+@dataclass(frozen=True, eq=False)
+class LossScale(Rule):
+    """What `MixedPrecision` adds to its rule."""
+
+    scale: float
+    growth_interval: int
+
+    def _start(self, parameters: Parameters) -> dict[str, Any]:
+        device = device_of(parameters)
+        return {
+            "scale": full((), float(self.scale), dtypes.float32, device=device),
+            "streak": zeros((), dtypes.int64, device=device),
+        }
+
+    def _transform(self, state: Stage, step: Step) -> Step:
+        gradients = [g / cast(state.scale, g.dtype) for g in step.gradients]
+        witness = zeros((), device=state.scale.device)
+        for g in gradients:
+            _nan_unless_finite.reduce("sum", (g,), witness, accumulate=True)
+        bad, skip = isnan(witness), False if step.skip is None else step.skip
+        args = state.scale, state.streak, bad, skip, int(self.growth_interval)
+        _RESCALE.store((state.streak, state.scale), *args)
+        return step.giving(gradients).skipping(bad)

@@ -1,0 +1,299 @@
+"""Binding a rule to a model: `setup`, `update`, `adjust` and `scale_loss`."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tinyflux.core import dtypes
+from tinyflux.core.copying import assign, cast
+from tinyflux.core.program import Expr
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.logic import equal
+from tinyflux.ops.ufunc import fuse, select
+from tinyflux.optim.combinators import LossScale, Partition
+from tinyflux.optim.descent import Descent, set_rate
+from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, Step, check_rule
+from tinyflux.transforms.annotations import Duplicated
+from tinyflux.tree.identity import elements, is_frozen
+from tinyflux.tree.mapping import parameters
+from tinyflux.tree.structure import BUFFER, Node, Path, name_of, tensors, unwrap
+
+_NO_MATCH = "Pass the model that this optimiser was set up for, or call setup again."
+
+
+class Optimiser(Node):
+    """A rule's state for one model, as `setup` makes it: a tree that can be saved and loaded.
+
+    `state` has an attribute for each rule in it, such as `state.adam.mean["0.weight"]`. `master`
+    holds float32 values for the half-precision parameters.
+    """
+
+    buffers = ("state", "master")
+
+    def __init__(self, rule: Rule, model: Any) -> None:
+        check_rule("setup", rule)
+        found = parameters(model)
+        _check_parameters(found)
+        self.master = {
+            name: cast(p, dtypes.float32) for name, p in found.items() if p.dtype in dtypes.HALVES
+        }
+        self.state = Pipeline(rule, found | self.master)
+        self._known = _Known(model)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the first rule that has one. A schedule's is the last one used."""
+        for stage in _stages(self.state):
+            if isinstance(stage.rule, Descent):
+                return float(stage.lr.item())
+        raise AttributeError(f"{self!r} has no learning rate.")
+
+    def __repr__(self) -> str:
+        return f"Optimiser({', '.join(repr(stage.rule) for stage in self.state)})"
+
+
+class _Known:
+    """What each parameter was at `setup`. Being no container, this is no part of any tree."""
+
+    def __init__(self, model: Any) -> None:
+        self.by_path = {
+            path: (name_of(path), x.shape, x.dtype in dtypes.HALVES or x.dtype)
+            for path, x in _distinct_parameters(model)
+        }
+
+
+def _distinct_parameters(model: Any) -> list[tuple[Path, Tensor]]:
+    first: dict[Hashable, tuple[Path, Tensor]] = {}
+    for path, x, role in tensors(model):
+        if role is not BUFFER and x._is_float:
+            first.setdefault(elements(x), (path, x))
+    return list(first.values())
+
+
+def setup(rule: Rule, model: Any) -> Optimiser:
+    """The state that `rule` needs for the parameters of `model`, which may be any tree.
+
+    Frozen parameters get state too, so that they can be thawed later. Half-precision parameters
+    get float32 state and master weights.
+
+    >>> from tinyflux import gradient, optim, tensor
+    >>> w = tensor([1.0, 2.0])
+    >>> opt = setup(optim.SGD(0.25), w)
+    >>> update(opt, w, *gradient(lambda w: (w * w).sum(), w))
+    >>> w.tolist()
+    [0.5, 1.0]
+    """
+    return Optimiser(rule, model)
+
+
+def _check_parameters(found: Parameters) -> None:
+    if not found:
+        raise ValueError(
+            "setup found no float tensors in the model. It looks inside layers, lists, tuples, "
+            "dicts and dataclasses; make a class of your own a subclass of nn.Layer."
+        )
+    if len(devices := {p.device for p in found.values()}) > 1:
+        raise ValueError(
+            f"setup: the parameters must be on one device, but are on {sorted(devices)}. Set up "
+            "an optimiser for each part."
+        )
+    by_storage: dict[int, dict[str, Tensor]] = {}
+    for name, p in found.items():
+        if p._readonly and not is_frozen(p):
+            raise ValueError(f"setup: {name!r} is read-only, so cannot be updated. Use a .copy().")
+        by_storage.setdefault(p._id, {})[name] = p
+    for views in by_storage.values():
+        if len(views) > 1:
+            _check_disjoint(views)
+
+
+def _check_disjoint(views: Parameters) -> None:
+    names = list(views)
+    owners = np.zeros(views[names[0]]._storage.size, np.int32)
+    for number, (name, p) in enumerate(views.items(), 1):
+        own = as_strided(owners[p._offset :], p.shape, [n * owners.itemsize for n in p._strides])
+        if other := own.max(initial=0):
+            raise ValueError(
+                f"setup: {names[other - 1]!r} and {name!r} share some of their elements but not "
+                "all, so these would be updated twice. Keep the whole tensor in the model, and "
+                "slice it in __call__."
+            )
+        own[...] = number
+
+
+def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None = None) -> None:
+    """Takes one step, changing `model` and `opt` in place.
+
+    `grad` is the model's gradient, and may be left out if the model is a `Duplicated`. Frozen
+    parameters, and those whose gradient is None, do not move. Nor does anything if `skip`, a
+    boolean tensor, is set. Inside a differentiation, the step is differentiated too.
+    """
+    if type(opt) is not Optimiser:
+        raise TypeError(
+            f"update takes what setup(rule, model) returned, but got {type(opt).__name__}."
+        )
+    if grad is ...:
+        if not isinstance(model, Duplicated):
+            raise TypeError("update needs a gradient, unless the model is a Duplicated.")
+        grad = model.dval
+    step = _matched(opt, model, grad)
+    if not step.names:
+        return
+    if skip is not None:
+        skip = asarray(skip, dtypes.bool, device=step.parameters[0].device)
+        if skip.ndim:
+            raise ValueError(f"update: skip must be one boolean, but has shape {skip.shape}.")
+        step = step._replace(skip=skip)
+    if not opt.master:
+        return opt.state.finish(step)
+    pairs = [(opt.master.get(name, p), p) for name, p in zip(*step[:2], strict=True)]
+    halves = [(master, p) for master, p in pairs if master is not p]
+    for master, p in halves:
+        _refresh(master, cast(master, p.dtype), p, out=master)
+    opt.state.finish(step._replace(parameters=[master for master, _ in pairs]))
+    for master, p in halves:
+        assign(p, master)
+
+
+@fuse()
+def _refresh(master: Expr, rounded: Expr, p: Expr) -> Expr:
+    """The master keeps its extra digits, unless the parameter has been set since, as by a load."""
+    return p + select(equal(rounded, p), master - rounded, 0)
+
+
+def _matched(opt: Optimiser, model: Any, grad: Any) -> Step:
+    """The parameters that are to move, with their gradients, once all have been checked."""
+    known, found = opt._known.by_path, _distinct_parameters(model)
+    names, moving, gradients = [], [], []
+    device = _device(opt)
+    for path, p in found:
+        name, shape, dtype = known.get(path) or _unknown(path)
+        if p.shape != shape or (p.dtype is not dtype and not _same_kind(p, dtype)):
+            raise ValueError(
+                f"update: {name!r} is {p.dtype}{list(p.shape)}, but at setup it was "
+                f"{'half precision' if dtype is True else dtype}{list(shape)}. {_NO_MATCH}"
+            )
+        if p.device != (device or p.device):
+            raise ValueError(
+                f"update: {name!r} is on {p.device}, but the optimiser is on {device}. {_NO_MATCH}"
+            )
+        if (g := _follow(grad, path)) is None or is_frozen(p):
+            continue
+        wide = dtypes.float32 if dtype is True else p.dtype
+        if type(g) is not Tensor or g.dtype is not wide or g.shape != shape or g.device != p.device:
+            g = _converted(name, g, p, wide)
+        if p._readonly:
+            raise ValueError(f"update: {name!r} is read-only. Use a .copy() of it.")
+        names.append(name)
+        moving.append(p)
+        gradients.append(g)
+    if len(found) != len(known):
+        missing = next(iter(known.keys() - dict(found).keys()))
+        raise ValueError(f"update: the model has no parameter {name_of(missing)!r}. {_NO_MATCH}")
+    return Step(names, moving, gradients)
+
+
+def _same_kind(p: Tensor, dtype: Any) -> bool:
+    return p.dtype in dtypes.HALVES if dtype is True else bool(p.dtype == dtype)
+
+
+def _unknown(path: Path) -> Any:
+    raise ValueError(f"update: {name_of(path)!r} was not a parameter at setup. {_NO_MATCH}")
+
+
+def _device(opt: Optimiser) -> str | None:
+    for stage in _stages(opt.state):
+        for value in vars(stage).values():
+            if type(value) is Tensor:
+                return value.device
+    return None
+
+
+def _follow(grad: Any, path: Path) -> Any:
+    """What the gradient has at `path`. None stands for a whole subtree."""
+    try:
+        for key in path:
+            if grad is None:
+                break
+            if isinstance(grad, Node):
+                grad = vars(unwrap(grad) if grad._stands_for else grad)[key]
+            elif isinstance(grad, dict) or (type(key) is int and isinstance(grad, list | tuple)):
+                grad = grad[key]
+            else:
+                grad = getattr(grad, key)
+    except (LookupError, AttributeError, TypeError):
+        raise ValueError(
+            f"update: the gradient must have the model's structure, but has no {name_of(path)!r}. "
+            "gradient returns a tuple, so unpack it: (grad,) = fx.gradient(loss, model)."
+        ) from None
+    return grad
+
+
+def _converted(name: str, g: Any, p: Tensor, dtype: dtypes.DType) -> Tensor:
+    if isinstance(g, Tensor | np.ndarray | np.generic | float | list):
+        g = asarray(g, dtype, device=p.device)
+        if g.shape == p.shape:
+            return g
+    raise ValueError(
+        f"update: the gradient of {name or 'the parameter'} must have shape {p.shape}, but is "
+        f"{getattr(g, 'shape', None) or type(g).__name__}. gradient returns a tuple, with one tree "
+        "for each argument."
+    )
+
+
+def _stages(pipeline: Pipeline, part: Any = None) -> Iterator[Stage]:
+    """The stages at any depth: all of them, or those under the key `part` of a `Partition`."""
+    for stage in pipeline:
+        if part is None:
+            yield stage
+        if isinstance(stage.rule, Partition):
+            for key, inner in stage.parts.items():
+                yield from _stages(inner, None if key == part else part)
+
+
+def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
+    """Changes settings, such as `lr=1e-4`, in every rule that has them, and keeps the state.
+
+    `part` restricts it to the rules under that key of a `Partition`. `lr` may be a number, a tensor
+    or a schedule. A compiled step follows a new number without being recorded again.
+    """
+    if type(opt) is not Optimiser:
+        raise TypeError(
+            f"adjust takes what setup(rule, model) returned, but got {type(opt).__name__}."
+        )
+    plan, unused = [], set(settings)
+    for stage in _stages(opt.state, part):
+        rule = stage.rule
+        own = {f.name: settings[f.name] for f in dataclasses.fields(rule) if f.name in settings}
+        if not own or isinstance(rule, Partition):
+            continue
+        unused -= own.keys()
+        changed = dataclasses.replace(rule, **own)
+        if isinstance(changed, Descent) and not set(changed.slots) <= vars(stage).keys():
+            raise ValueError(f"adjust: {changed} needs state that {rule} lacks. Call setup again.")
+        plan.append((stage, changed, own))
+    if unused:
+        scope = "" if part is None else f" under {part!r}"
+        raise ValueError(f"adjust: no rule{scope} in {opt!r} has the setting {min(unused)!r}.")
+    for stage, changed, own in plan:
+        if "lr" in own:
+            set_rate(stage.lr, own["lr"], stage.step)
+        if isinstance(changed, LossScale) and "scale" in own:
+            assign(stage.scale, float(changed.scale))
+        # A constant rate lives in its tensor alone, so that no Python state changes with it.
+        if own.keys() != {"lr"} or callable(own["lr"]) or callable(stage.rule.lr):
+            stage.rule = changed
+    return opt
+
+
+def scale_loss(opt: Optimiser, loss: TensorLike) -> Tensor:
+    """`loss` times the current scale of `MixedPrecision`; `loss` itself under any other rule."""
+    loss = asarray(loss)
+    for stage in opt.state:
+        if isinstance(stage.rule, LossScale):
+            return loss * stage.scale
+    return loss

@@ -1,0 +1,148 @@
+"""What every rule is, and how rules are strung together.
+
+A step never reads a tensor into Python and never changes Python state, so that `compile` can
+replay it. Counts, rates and flags are tensors, and a branch is a `where`.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from tinyflux.core.program import Expr
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops.arithmetic import subtract
+from tinyflux.ops.logic import logical_or
+from tinyflux.ops.ufunc import fuse, select
+from tinyflux.tree.structure import Node
+
+Parameters: TypeAlias = Mapping[str, Tensor]
+
+
+class Step(NamedTuple):
+    """The parameters that have a gradient in one call of `update`, all float32 or float64."""
+
+    names: Sequence[str]
+    parameters: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    """As the rules so far have transformed them. They are never written."""
+    skip: Tensor | None = None
+    """One boolean. If it is set, rules leave their state and the parameters as they are."""
+    arrivals: Sequence[slice] = (slice(None),)
+    """Runs of gradients, in the order in which they can be read without waiting for the rest."""
+
+    def giving(self, gradients: Sequence[Tensor]) -> "Step":
+        return Step(self.names, self.parameters, gradients, self.skip)
+
+    def skipping(self, flag: Tensor) -> "Step":
+        return self._replace(skip=flag if self.skip is None else logical_or(self.skip, flag))
+
+    def only(self, positions: Sequence[int]) -> "Step":
+        lists = self.names, self.parameters, self.gradients
+        names, parameters, gradients = ([items[i] for i in positions] for items in lists)
+        return Step(names, parameters, gradients, self.skip)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """The base of all rules. A rule holds only settings; `setup` makes its state.
+
+    Each rule transforms the gradients that reach it, and what the last one gives is subtracted
+    from the parameters. To write an optimiser of your own, subclass `Descent`.
+    """
+
+    _linear: ClassVar[bool] = False
+    """Whether it only averages gradients, so that it may run before they are unscaled."""
+
+    def _stages(self) -> Sequence["Rule"]:
+        """The simple rules that this one stands for."""
+        return (self,)
+
+    def _start(self, parameters: Parameters) -> dict[str, Any]:
+        """The state, as trees of tensors, which become the attributes of a `Stage`."""
+        return {}
+
+    def _transform(self, state: "Stage", step: Step) -> Step:
+        raise NotImplementedError
+
+    def _finish(self, state: "Stage", step: Step) -> None:
+        """Acts as the last rule. Overriding this saves storing the change before it is applied."""
+        descend(self._transform(state, step))
+
+    def _require(self, name: str, low: float = 0, high: float | None = None) -> None:
+        """Raises unless the setting `name`, or each of its items, is in `[low, high)`."""
+        value = getattr(self, name)
+        for x in value if isinstance(value, tuple | list) else (value,):
+            if not (isinstance(x, numbers.Real) and low <= float(x) and (high is None or x < high)):
+                bounds = f"at least {low}" + ("" if high is None else f" and below {high}")
+                raise ValueError(
+                    f"{type(self).__name__}: {name} must be {bounds}, but got {value!r}."
+                )
+
+
+def check_rule(caller: str, rule: object) -> None:
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise TypeError(f"{caller} got the class {rule.__name__}; write {rule.__name__}(...).")
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            f"{caller} takes a rule such as optim.Adam(1e-3), but got {type(rule).__name__}."
+        )
+
+
+@fuse()
+def _subtract_unless(p: Expr, change: Expr, skip: Expr) -> Expr:
+    return select(skip, p, p - change)
+
+
+def descend(step: Step) -> None:
+    """Subtracts what the rules have made of the gradients."""
+    for p, change in zip(step.parameters, step.gradients, strict=True):
+        if step.skip is None:
+            subtract(p, change, out=p)
+        else:
+            _subtract_unless(p, change, step.skip, out=p)
+
+
+def device_of(parameters: Parameters) -> str:
+    return next(iter(parameters.values())).device
+
+
+class Stage(Node):
+    """A simple rule, with its state as attributes."""
+
+    def __init__(self, rule: Rule, parameters: Parameters) -> None:
+        self.rule = rule
+        vars(self).update(rule._start(parameters))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"this rule's state has no {name!r}; it has {list(vars(self))}.")
+
+
+class Pipeline(Node):
+    """The stages of a rule, in order, as attributes named after their kinds.
+
+    So adding a rule without state, such as clipping, changes no key of a checkpoint.
+    """
+
+    def __init__(self, rule: Rule, parameters: Parameters) -> None:
+        for part in rule._stages():
+            kind = type(part).__name__.lower()
+            names = (kind, *(f"{kind}_{i}" for i in range(2, len(vars(self)) + 2)))
+            setattr(self, next(x for x in names if x not in vars(self)), Stage(part, parameters))
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(vars(self).values())
+
+    def transform(self, step: Step) -> Step:
+        for stage in self:
+            step = stage.rule._transform(stage, step)
+        return step
+
+    def finish(self, step: Step) -> None:
+        stages = list(self)
+        if not stages:
+            return descend(step)
+        last = stages.pop()
+        for stage in stages:
+            step = stage.rule._transform(stage, step)
+        last.rule._finish(last, step)
