@@ -3,9 +3,20 @@
 from tinyflux.nn.attention import KVCache, MultiHeadAttention
 from tinyflux.nn.containers import Chain, Flatten
 from tinyflux.nn.convolutions import Conv, ConvTranspose, DepthwiseConv
+from tinyflux.nn.dropout import AlphaDropout, Dropout
 from tinyflux.nn.embedding import Embedding, EmbeddingBag
 from tinyflux.nn.layer import Layer
 from tinyflux.nn.linear import Dense
+from tinyflux.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from tinyflux.nn.pooling import (
+    AdaptiveMaxPool,
+    AdaptiveMeanPool,
+    GlobalMaxPool,
+    GlobalMeanPool,
+    MaxPool,
+    MeanPool,
+)
+from tinyflux.nn.resampling import PixelShuffle, Upsample
 from tinyflux.ops.activations import gelu, relu, sigmoid
 from tinyflux.ops.attention import dot_product_attention
 from tinyflux.ops.convolution import conv, conv_transpose

@@ -1,0 +1,143 @@
+"""Layers that make images larger."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinyflux import _C
+from tinyflux.core import dtypes
+from tinyflux.core.copying import assign, cast
+from tinyflux.core.program import Expr
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.nn.layer import Layer
+from tinyflux.ops.axes import as_shape
+from tinyflux.ops.conversion import asarray, tensor
+from tinyflux.ops.ufunc import fuse
+
+_MODES = {"nearest": None, "linear": None, "bilinear": 2, "trilinear": 3}
+"""With the number of axes that each needs, if it is particular."""
+
+
+@fuse()
+def _interpolate(low: Expr, high: Expr, fraction: Expr) -> Expr:
+    return (1 - fraction) * low + fraction * high
+
+
+def _tile(x: Tensor, blocks: Tensor, factors: Sequence[int]) -> Tensor:
+    """Larger images, laid out as `x` is. `blocks` broadcasts to (N, C, H, factor, W, ...)."""
+    shape, split = list(blocks.shape[:2]), list(blocks.shape[:2])
+    for length, factor in zip(x.shape[2:], factors, strict=True):
+        shape.append(length * factor)
+        split += length, factor
+    y = _C.empty(shape, x.dtype, x.device, x._order)
+    assign(y.reshape(split), blocks)
+    return y
+
+
+class Upsample(Layer):
+    """Resizes (N, C, ...) images by `scale`, or to `size`: one number, or one for each axis.
+
+    `mode` is "nearest" or "linear", which may be called "bilinear" or "trilinear". Pixels are
+    squares whose outer edges stay put, unless `align_corners` keeps the corner pixels' centres.
+
+    >>> Upsample(2, "linear")([[[0.0, 4.0]]]).tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+
+    def __init__(
+        self,
+        scale: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        *,
+        size: int | Sequence[int] | None = None,
+        align_corners: bool = False,
+    ) -> None:
+        if (scale is None) == (size is None):
+            raise TypeError("Upsample takes either a scale or size=, and not both.")
+        given, kind = (scale, numbers.Real) if size is None else (size, numbers.Integral)
+        if not all(isinstance(n, kind) and 0 < float(n) < math.inf for n in as_shape(given)):
+            raise ValueError(
+                f"Upsample: scales must be positive, and sizes whole too, but got {given!r}."
+            )
+        if mode not in _MODES:
+            raise ValueError(f"Upsample: mode is one of {list(_MODES)}, not {mode!r}.")
+        if align_corners and mode == "nearest":
+            raise ValueError("Upsample: align_corners is for the linear modes; leave it out.")
+        self.scale, self.mode, self.size, self.align_corners = scale, mode, size, align_corners
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        x = asarray(x)
+        sizes, steps = self._geometry(x)
+        lengths = x.shape[2:]
+        if self.mode == "nearest":
+            factors = [round(1 / step) for step in steps]
+            if steps == [1 / max(factor, 1) for factor in factors]:
+                return _tile(x, x[(..., *[slice(None), None] * len(factors))], factors)
+        elif not x._is_float:
+            x = cast(x, dtypes.float32)
+        resize = _nearest if self.mode == "nearest" else self._linear
+        # Indexing gives row-major results, so it is done with the axes in their memory order.
+        order = x._order
+        y = x._permute(order)
+        for axis in reversed(range(len(lengths))):
+            y = resize(y, order.index(axis + 2), sizes[axis], steps[axis])
+        return y._permute([order.index(axis) for axis in range(x.ndim)])
+
+    def _geometry(self, x: Tensor) -> tuple[list[int], list[float]]:
+        """For each axis, the new length, and how far apart in `x` the new pixels are."""
+        given, lengths = self.scale if self.size is None else self.size, x.shape[2:]
+        values = as_shape(given) if np.ndim(given) else (given,) * len(lengths)
+        needed = _MODES[self.mode] or len(values) or "some"
+        if not len(lengths) == len(values) == needed or 0 in lengths:
+            raise self._error(f"(batch, channels) and then {needed} axes that are not empty", x)
+        pairs = list(zip(lengths, values, strict=True))
+        if self.size is not None:
+            return [int(size) for _, size in pairs], [n / size for n, size in pairs]
+        sizes = [math.floor(n * scale) for n, scale in pairs]
+        if 0 in sizes:
+            raise self._error("enough pixels to leave one after scaling", x)
+        return sizes, [1 / scale for _, scale in pairs]
+
+    def _linear(self, x: Tensor, axis: int, size: int, step: float) -> Tensor:
+        last = x.shape[axis] - 1
+        if self.align_corners or size == last + 1:
+            positions = np.linspace(0, last, size)
+        else:
+            positions = np.clip((np.arange(size) + 0.5) * step - 0.5, 0, last)
+        low = positions.astype(np.int64)
+        fractions = (positions - low).reshape(size, *[1] * (x.ndim - axis - 1))
+        before = (slice(None),) * axis
+        neighbours = x[(*before, low)], x[(*before, np.minimum(low + 1, last))]
+        y = _interpolate(*neighbours, tensor(fractions, dtypes.widened(x.dtype), x.device))
+        return cast(y, x.dtype)
+
+
+def _nearest(x: Tensor, axis: int, size: int, step: float) -> Tensor:
+    # PyTorch rounds in float32, which decides the pixels that fall on a boundary.
+    sources = (np.arange(size, dtype=np.float32) * np.float32(step)).astype(np.int64)
+    return x[(*[slice(None)] * axis, np.minimum(sources, x.shape[axis] - 1))]
+
+
+class PixelShuffle(Layer):
+    """Turns channels into pixels: (N, C * r * r, H, W) to (N, C, H * r, W * r), in any dimension.
+
+    >>> PixelShuffle(2)([[[[1]], [[2]], [[3]], [[4]]]]).tolist()
+    [[[[1, 2], [3, 4]]]]
+    """
+
+    def __init__(self, factor: int) -> None:
+        if not isinstance(factor, numbers.Integral) or factor < 1:
+            raise ValueError(f"PixelShuffle takes a positive integer, but got {factor!r}.")
+        self.factor = factor
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        x = asarray(x)
+        factors = [self.factor] * (x.ndim - 2)
+        count, block = len(factors), math.prod(factors)
+        if not count or x.shape[1] % block:
+            raise self._error(f"(batch, a multiple of {block} channels, length, ...)", x)
+        blocks = x.reshape(x.shape[0], x.shape[1] // block, *factors, *x.shape[2:])
+        pairs = [axis for i in range(2, 2 + count) for axis in (i + count, i)]
+        return _tile(x, blocks._permute([0, 1, *pairs]), factors)
