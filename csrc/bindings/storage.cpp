@@ -8,9 +8,10 @@ PyTypeObject* storage_type;
 
 namespace {
 
+int64_t next_id = 0;
+
 template <class... Args>
 py::object make_storage(Args&&... args) {
-  static int64_t next_id = 0;
   py::object id = py::int_(++next_id);
   auto* self = reinterpret_cast<StorageObject*>(
       steal(storage_type->tp_alloc(storage_type, 0)).release().ptr());
