@@ -1,0 +1,1 @@
+"""Races tinyflux against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,47 @@
+"""Races tinyflux against its peers, and prints Markdown tables. Keep the machine otherwise idle.
+
+Each ratio is followed by its target, and is bold where it misses.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from benchmarks import chart, races, sweep
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    everything = [*WORKLOADS, "robustness", "sweep"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=everything, help=f"any of {', '.join(everything)}"
+    )
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=races.PEERS[1:], help="peers to leave out"
+    )
+    parser.add_argument("--seconds", type=float, default=1.0, help="spent timing each entrant")
+    parser.add_argument("--chart", type=Path, default=Path("out/speed.png"))
+    parser.add_argument("--verbose", action="store_true", help="list every case of the sweep")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(everything):
+        parser.error(f"unknown parts {sorted(unknown)}; choose from {everything}")
+
+    # JAX always uses every core that it may, so the others are told to as well.
+    threads = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for variable in ("TINYFLUX_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[variable] = str(threads)
+
+    if names := [part for part in args.parts if part in WORKLOADS]:
+        peers = [peer for peer in races.PEERS if peer not in args.without]
+        chart.draw(races.run(names, peers, args.seconds, threads), args.chart)
+    if "robustness" in args.parts:
+        races.run_robustness(args.seconds)
+    if "sweep" in args.parts:
+        sweep.run(args.seconds, args.verbose)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The workloads in each framework. Each module imports only its own framework."""

@@ -1,0 +1,170 @@
+"""The main table: whole workloads against PyTorch and JAX, in time and in memory."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import timing
+from benchmarks.timing import against, duration, print_header, print_row
+from benchmarks.workloads import WORKLOADS, inputs
+
+OURS = "benchmarks.entrants.with_tinyflux"
+FIELD = {
+    "eager": (OURS, False),
+    "compiled": (OURS, True),
+    "torch": ("benchmarks.entrants.with_torch", False),
+    "torch.compile": ("benchmarks.entrants.with_torch", True),
+    "jax.jit": ("benchmarks.entrants.with_jax", True),
+}
+PEERS = ("torch", "torch.compile", "jax.jit")
+
+# It would unroll the loop into a graph of 6,000 nodes, and take very many minutes to compile that.
+_SKIPPED = {("rollout", "torch.compile")}
+
+
+class Result(NamedTuple):
+    seconds: dict[str, float]
+    first_call: dict[str, float]
+    memory: dict[str, int]
+    """The peak, above that of the process once it has imported its framework."""
+
+    @property
+    def eager_ratio(self) -> float:
+        return self.seconds["torch"] / self.seconds["eager"]
+
+    @property
+    def compiled_ratio(self) -> float:
+        return min(t for who, t in self.seconds.items() if who in PEERS) / self.seconds["compiled"]
+
+
+def measure(name: str, who: Sequence[str], seconds: float, scale: int = 1) -> Result:
+    arrays, weights = inputs(name, scale), {}
+    if not set(who).isdisjoint(PEERS):
+        with timing.entrants("source") as source:
+            weights = source["source"](timing.call_in, OURS, "weights", name)
+    with timing.entrants(*(entry for entry in who if (name, entry) not in _SKIPPED)) as field:
+        first_call, summaries, idle = {}, {}, {}
+        for entry, entrant in field.items():
+            module, compiled = FIELD[entry]
+            given = arrays, weights if entry in PEERS else {}
+            idle[entry] = entrant(timing.start_measuring_memory, module, *given)
+            first_call[entry], summaries[entry] = entrant(
+                timing.prepare, module, name, *given, compiled, scale
+            )
+        timing.check_agreement(name, summaries)
+        memory = {entry: entrant(timing.resident) - idle[entry] for entry, entrant in field.items()}
+        return Result(timing.race(field, 5, seconds / 5), first_call, memory)
+
+
+def ceilings(threads: int) -> tuple[float, float]:
+    """The machine's float32 FLOP/s, and its copy bandwidth in bytes/s."""
+    here = Path(__file__).parent
+    flags = [
+        "-std=c++20",
+        "-O2",
+        "-march=native",
+        "-ffp-contract=fast",
+        "-pthread",
+        f"-I{here.parent / 'csrc'}",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "ceilings")
+        subprocess.run(
+            [*shlex.split(os.getenv("CXX", "c++")), *flags, here / "ceilings.cpp", "-o", program],
+            check=True,
+        )
+        flops, bandwidth = map(float, subprocess.check_output([program, str(threads)]).split())
+    return flops, bandwidth
+
+
+def run(
+    names: Sequence[str], peers: Sequence[str], seconds: float, threads: int
+) -> dict[str, Result]:
+    flops, bandwidth = ceilings(threads)
+    print(
+        f"{threads} threads: {flops / 1e9:.0f} GFLOP/s at peak, and {bandwidth / 1e9:.0f} GB/s copying"
+    )
+    print_header(
+        "Workload",
+        "Eager",
+        "Compiled",
+        *peers,
+        "PyTorch / eager",
+        "Fastest peer / compiled",
+        "Floor / compiled",
+    )
+    results = {}
+    for name in names:
+        result = results[name] = measure(name, ["eager", "compiled", *peers], seconds)
+        workload = WORKLOADS[name]
+        floor = max(workload.flops / flops, workload.traffic / bandwidth)
+        print_row(
+            name,
+            *(
+                duration(result.seconds[who]) if who in result.seconds else ""
+                for who in ("eager", "compiled", *peers)
+            ),
+            against(result.eager_ratio, workload.eager_target),
+            against(result.compiled_ratio, workload.compiled_target),
+            f"{floor / result.seconds['compiled']:.0%}",
+        )
+
+    print_header(
+        "Workload",
+        "PyTorch's peak memory",
+        "Eager",
+        "Compiled",
+        "First compiled call",
+        "Over 5 eager calls + 50 ms",
+    )
+    for name, (times, first_call, memory) in results.items():
+        theirs = max(memory["torch"], 1)
+        print_row(
+            name,
+            f"{theirs / 1e6:.0f} MB",
+            against(memory["eager"] / theirs, 1, at_most=True),
+            against(memory["compiled"] / theirs, 0.7, at_most=True),
+            duration(first_call["compiled"]),
+            against(first_call["compiled"] / (5 * times["eager"] + 0.05), 1, at_most=True),
+        )
+    return results
+
+
+def run_robustness(seconds: float) -> None:
+    """Ten times the work; a busy neighbour; and the cost of being installed and imported."""
+    print_header("Measure", "Ratio or size")
+    for name in ("rollout", "cnn"):
+        small, large = (measure(name, ["eager"], seconds, scale) for scale in (1, 10))
+        print_row(
+            f"{name} at ten times the size: time",
+            against(large.seconds["eager"] / small.seconds["eager"], 12, True),
+        )
+        print_row(
+            f"{name} at ten times the size: memory",
+            against(large.memory["eager"] / max(small.memory["eager"], 1), 12, True),
+        )
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            crowded = measure("cnn", ["eager"], seconds)
+        finally:
+            neighbour.kill()
+    print_row(
+        "cnn beside a busy process",
+        against(crowded.seconds["eager"] / small.seconds["eager"], 2.5, True),
+    )
+
+    code = "import time; t = time.perf_counter(); import tinyflux as fx; print(time.perf_counter() - t, fx.__path__[0])"
+    runs = sorted(
+        subprocess.check_output([sys.executable, "-c", code], text=True).split(maxsplit=1)
+        for _ in range(5)
+    )
+    print_row("`import tinyflux`", f"{duration(float(runs[2][0]))} (≤300 ms)")
+    size = sum(
+        path.stat().st_size for path in Path(runs[2][1].strip()).rglob("*") if path.is_file()
+    )
+    print_row("Installed size", f"{size / 1e6:.1f} MB (≤25 MB)")

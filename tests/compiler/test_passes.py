@@ -1,0 +1,199 @@
+"""Each pass, on its own: what it removes, and what it must leave."""
+
+import numpy as np
+import pytest
+
+import tinyflux as fx
+from tinyflux.compiler import capture
+from tinyflux.compiler.copies import drop_copies
+from tinyflux.compiler.dead import drop_dead_launches
+from tinyflux.compiler.fusion import fuse_maps
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """How many launches of `f` a pass leaves, having checked that the replay is right."""
+
+    def count(optimise, f, *shapes, dtype=fx.float32):
+        seen = []
+        monkeypatch.setattr(capture, "PASSES", (optimise, lambda r: seen.append(len(r.steps))))
+        compiled = fx.compile(f, strict=True)
+        for seed in range(3):
+            rng = np.random.default_rng(seed)
+            arrays = [rng.integers(-9, 9, shape) / 8 for shape in shapes]
+            eager, replayed = ([fx.tensor(x, dtype) for x in arrays] for _ in range(2))
+            assert fx.tree_equal((f(*eager), eager), (compiled(*replayed), replayed))
+        assert compiled.replays == 2
+        return seen[0]
+
+    return count
+
+
+class TestDeadLaunches:
+    def test_unused_chains_go(self, launches):
+        assert launches(drop_dead_launches, lambda x: (fx.exp(x @ x).sum(), x + 1)[1], (3, 3)) == 1
+
+    def test_a_fill_that_is_overwritten_goes(self, launches):
+        def f(x):
+            y = fx.zeros(4)
+            y[:] = x
+            x[1:] = 0
+            x[1:] = 1
+            return y
+
+        assert launches(drop_dead_launches, f, (4,)) == 2
+
+    def test_a_fill_that_is_partly_overwritten_or_read_stays(self, launches):
+        def f(x):
+            y = fx.zeros(4)
+            y[1:] = x[1:]
+            x[1:] = 5
+            y += x
+            x[1:] = 1
+            return y
+
+        assert launches(drop_dead_launches, f, (4,)) == 5
+
+    def test_a_write_outside_what_is_read_later_goes(self, launches):
+        def f(x):
+            y = x * 2
+            y[2:] = 0
+            return y[:2] + 1
+
+        assert launches(drop_dead_launches, f, (4,)) == 2
+
+    def test_what_checks_an_index_stays(self, launches):
+        i = fx.tensor([1])
+        assert launches(drop_dead_launches, lambda x: (x[i], None)[1], (4,)) == 1
+
+
+class TestCopies:
+    def test_a_copy_is_read_from_its_source(self, launches):
+        assert launches(drop_copies, lambda x: x[1].copy()[::-1] * 2, (3, 4)) == 1
+
+    def test_a_result_is_written_to_its_destination(self, launches):
+        def f(x, y):
+            x[1] = y @ y
+
+        assert launches(drop_copies, f, (2, 3, 3), (3, 3)) == 1
+
+    def test_a_copy_of_something_that_changes_stays(self, launches):
+        def f(x):
+            before = x.copy()
+            x += 1
+            return before * x
+
+        assert launches(drop_copies, f, (4,)) == 3
+
+    def test_a_destination_that_is_still_needed_is_not_written_early(self, launches):
+        def f(x):
+            y = x * 2
+            z = x + 1
+            x[:] = y
+            return z
+
+        assert launches(drop_copies, f, (4,)) == 3
+
+    def test_two_temporaries_do_not_move_into_one_place(self, launches):
+        def f(x, y):
+            first, second = y * 2, y * 3
+            x[:] = first
+            x[:] = second
+            return first + 1
+
+        assert launches(drop_copies, f, (4,), (4,)) >= 4
+
+    def test_a_returned_copy_stays(self, launches):
+        assert launches(drop_copies, lambda x: x.copy(), (4,)) == 1
+
+    def test_rows_are_filled_in_place(self, launches):
+        def f(u):
+            rows = []
+            for t in range(1, 60):
+                u[t] = row = fx.tanh(u[t - 1])
+                rows.append(row)
+            return rows[0] + rows[-1]
+
+        assert launches(drop_copies, f, (60, 4)) == 60
+
+
+class TestFusion:
+    def test_a_chain_is_one_launch(self, launches):
+        assert (
+            launches(fuse_maps, lambda x, y: fx.where(x > 0, fx.exp(x) * y, 1 - x), (5, 3), (3,))
+            == 1
+        )
+
+    def test_into_a_reduction_and_through_views(self, launches):
+        assert launches(fuse_maps, lambda x, y: (x * y).T.sum(0), (5, 3), (3,)) == 1
+        assert launches(fuse_maps, lambda x: (x * x).reshape(-1)[::2] + 1, (5, 3)) == 1
+
+    @pytest.mark.parametrize("dtype", [fx.float16, fx.bfloat16])
+    def test_half_precision_is_still_rounded_at_each_step(self, launches, dtype):
+        assert launches(fuse_maps, lambda x: (x / 7 + 100) - 100, (40,), dtype=dtype) == 1
+
+    def test_a_narrow_integer_still_wraps(self, launches):
+        assert launches(fuse_maps, lambda x: (x * 100 * 100) // 7, (40,), dtype=fx.int8) == 3
+
+    def test_not_across_a_write_to_an_input(self, launches):
+        def f(x):
+            y = x * 2
+            x[0] = 7
+            return y + 1
+
+        assert launches(fuse_maps, f, (4,)) == 3
+
+    def test_not_into_a_shifted_write_to_an_input(self, launches):
+        def f(x):
+            x[1:] = x[:-1] * 2
+
+        assert launches(fuse_maps, f, (4000,)) == 2
+
+    def test_not_where_it_would_be_computed_many_times(self, launches):
+        assert launches(fuse_maps, lambda x, y: fx.exp(y) * x, (50, 3), (3,)) == 2
+
+    def test_a_long_chain_is_cut_into_programs_that_fit(self, launches):
+        def f(x):
+            for i in range(300):
+                x = fx.sin(x) + i
+            return x
+
+        assert 1 < launches(fuse_maps, f, (4,)) < 30
+
+
+def peak_of_a_replay(f, *args):
+    compiled = fx.compile(f, strict=True)
+    expected = compiled(*args)
+    before = fx.memory_stats(reset_peak=True).allocated
+    result = compiled(*args)
+    peak = fx.memory_stats().peak - before
+    for x, y in zip(fx.state(result).values(), fx.state(expected).values(), strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-10)
+    return peak
+
+
+class TestMemory:
+    def test_temporaries_share_the_arena(self):
+        def f(x):
+            for _ in range(20):
+                x = fx.tanh(x @ weight)
+            return x.sum()
+
+        x, weight = fx.ones((5000, 16), fx.float64), fx.ones((16, 16), fx.float64) / 8
+        assert peak_of_a_replay(f, x) < 3 * x.nbytes
+
+    def test_a_broadcast_is_never_materialised_forward_or_reverse(self):
+        def energy(a, b):
+            return fx.exp(-((a[:, None, :] - b[None]) ** 2).sum(-1) / 64).sum()
+
+        a, b = (fx.random.normal((100, 64), dtype=fx.float64) for _ in range(2))
+        broadcast = 100 * a.nbytes
+        assert peak_of_a_replay(lambda a, b: fx.withgradient(energy, a, b), a, b) < broadcast / 8
+
+
+def test_explain_shows_the_launches_before_and_after():
+    f = fx.compile(lambda x: fx.exp(x * 2).sum())
+    f(fx.ones(3))
+    text = f.explain()
+    assert "3 launches recorded, 1 replayed, in an arena of 0 bytes" in text
+    assert "reduce<multiply, exp>" in text and "test_passes.py" in text
