@@ -19,63 +19,95 @@ TINYFLUX_INLINE void add_outer_product(V (&sums)[Rows][Vectors], Left left, Righ
   }
 }
 
-template <class T, int Rows, int Vectors, bool Lanewise, bool Masked>
-TINYFLUX_INLINE void accumulate(const Tile<T>& tile, int tail, Vec<T> (&sums)[Rows][Vectors]) {
-  constexpr int lanes = kLanes<T>;
-  if (tile.length == 0) return;
-  const T* rows[Rows];
-  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) conceal(rows[i] = tile.a + tile.a_rows[i]);
-  const T* b = tile.b;
-  for (int64_t segment = 0; segment < tile.segment_count; ++segment) {
-    int64_t at = tile.segments[segment], left = tile.length;
-    do {
-      add_outer_product(
-          sums,
-          [&](int i, int j) {
-            return Lanewise ? load(rows[i] + at + j * lanes) : splat(rows[i][at]);
-          },
-          [&](int j) {
-            return Masked && j == Vectors - 1 ? load(b + j * lanes, tail) : load(b + j * lanes);
-          });
-      conceal(at += tile.a_step), conceal(b += tile.b_step);
-    } while (--left);
+// A tile's row addresses and sums. It is always inlined, and so they live in registers.
+template <class T, int Rows, int Vectors, bool Lanewise>
+class Microkernel {
+ public:
+  TINYFLUX_INLINE explicit Microkernel(const Tile<T>& tile) : tile_(tile) {
+    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) conceal(rows_[i] = tile.a + tile.a_rows[i]);
+  }
+
+  // Sums the products with `b`, whose last vector has `tail` lanes if that is given.
+  TINYFLUX_INLINE void multiply(const T* b, auto... tail) {
+    each([](Vec<T>& sum) { sum = Vec<T>{}; });
+    if (tile_.length == 0) return;
+    for (int64_t segment = 0; segment < tile_.segment_count; ++segment) {
+      int64_t at = tile_.segments[segment], left = tile_.length;
+      do {
+        add_outer_product(
+            sums_,
+            [&](int i, int j) {
+              return Lanewise ? load(rows_[i] + at + j * kLanes<T>) : splat(rows_[i][at]);
+            },
+            [&](int j) {
+              return j == kLast ? load(b + j * kLanes<T>, tail...) : load(b + j * kLanes<T>);
+            });
+        conceal(at += tile_.a_step), conceal(b += tile_.b_step);
+      } while (--left);
+    }
+  }
+
+  // Writes the sums at `column`. Activations other than relu are left to `finish_rows`.
+  TINYFLUX_INLINE void write(int64_t column, auto... tail) {
+    const auto [addend, addend_stride, scale, activation] = tile_.epilogue;
+    const int64_t *c_rows = tile_.c_rows, c_stride = tile_.c_stride;
+    T* c = tile_.c + column;
+    if (scale != 1) each([scale = scale](Vec<T>& sum) { sum *= scale; });
+    if (addend) {
+      TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
+        const T* row = addend + column + c_rows[i] * addend_stride;
+        TINYFLUX_UNROLL for (int j = 0; j < kLast; ++j) sums_[i][j] += load(row + j * kLanes<T>);
+        sums_[i][kLast] += load(row + kLast * kLanes<T>, tail...);
+      }
+    }
+    if (activation == Activation::Relu) each([](Vec<T>& sum) { sum = sum < 0 ? 0 : sum; });
+    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
+      T* row = c + c_rows[i] * c_stride;
+      TINYFLUX_UNROLL for (int j = 0; j < kLast; ++j) store(row + j * kLanes<T>, sums_[i][j]);
+      store(row + kLast * kLanes<T>, sums_[i][kLast], tail...);
+    }
+  }
+
+ private:
+  static constexpr int kLast = Vectors - 1;
+
+  TINYFLUX_INLINE void each(auto body) {
+    TINYFLUX_UNROLL for (int i = 0; i < Rows * Vectors; ++i) body(sums_[i / Vectors][i % Vectors]);
+  }
+
+  const Tile<T>& tile_;
+  const T* rows_[Rows];
+  Vec<T> sums_[Rows][Vectors];
+};
+
+template <class T, int Rows, int Vectors, bool Lanewise>
+void one_tile(const Tile<T>& tile, int tail) {
+  Microkernel<T, Rows, Vectors, Lanewise> kernel(tile);
+  // A masked load takes a slot from the multipliers, so whole vectors get a loop of their own.
+  if (Lanewise || tail == kLanes<T> || tile.b_padded) {
+    kernel.multiply(tile.b);
+  } else {
+    kernel.multiply(tile.b, tail);
+  }
+  kernel.write(0, tail);
+}
+
+// A row of tiles, `columns` wide in whole panels. The panel at column j is at `b + j * b_scale`.
+template <class T, int Rows>
+void row_of_tiles(const Tile<T>& tile, int64_t columns, int64_t b_scale) {
+  Microkernel<T, Rows, kTileVectors, false> kernel(tile);
+  for (int64_t j = 0; j < columns; j += kPanel<T>) {
+    kernel.multiply(tile.b + j * b_scale);
+    kernel.write(j);
+    conceal(j);
   }
 }
 
-template <class T, int Rows, int Vectors, bool Lanewise>
-void microkernel(const Tile<T>& tile, int tail) {
-  constexpr int lanes = kLanes<T>, last = Vectors - 1;
-  Vec<T> sums[Rows][Vectors];
-  auto each = [&](auto body) __attribute__((always_inline)) {
-    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-      TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) body(sums[i][j]);
-    }
-  };
-  each([](Vec<T>& sum) { sum = Vec<T>{}; });
-
-  // A masked load takes a slot from the multipliers, so whole vectors get a loop of their own.
-  if (Lanewise || tail == lanes || tile.b_padded) {
-    accumulate<T, Rows, Vectors, Lanewise, false>(tile, tail, sums);
-  } else {
-    accumulate<T, Rows, Vectors, Lanewise, true>(tile, tail, sums);
-  }
-
-  const auto [addend, addend_stride, scale, activation] = tile.epilogue;
-  const int64_t *c_rows = tile.c_rows, c_stride = tile.c_stride;
-  T* c = tile.c;
-  if (scale != 1) each([scale = scale](Vec<T>& sum) { sum *= scale; });
-  if (addend) {
-    TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-      const T* row = addend + c_rows[i] * addend_stride;
-      TINYFLUX_UNROLL for (int j = 0; j < last; ++j) sums[i][j] += load(row + j * lanes);
-      sums[i][last] += load(row + last * lanes, tail);
-    }
-  }
-  if (activation == Activation::Relu) each([](Vec<T>& sum) { sum = sum < 0 ? 0 : sum; });
-  TINYFLUX_UNROLL for (int i = 0; i < Rows; ++i) {
-    T* row = c + c_rows[i] * c_stride;
-    TINYFLUX_UNROLL for (int j = 0; j < last; ++j) store(row + j * lanes, sums[i][j]);
-    store(row + last * lanes, sums[i][last], tail);
+template <class T>
+TINYFLUX_INLINE void finish_rows(int rows, int64_t columns, const Tile<T>& tile) {
+  if (tile.epilogue.activation <= Activation::Relu) return;
+  for (int i = 0; i < rows; ++i) {
+    activate(tile.epilogue.activation, tile.c + tile.c_rows[i] * tile.c_stride, columns);
   }
 }
 
@@ -116,13 +148,10 @@ template <class T, bool Lanewise>
 TINYFLUX_INLINE void dispatch(int rows, int columns, const Tile<T>& tile) {
   constexpr int vectors = (Lanewise ? kLanewisePanel<T> : kPanel<T>) / kLanes<T>;
   static constexpr auto kernels = list_kernels<vectors>(
-      []<int Rows, int Vectors>() { return microkernel<T, Rows, Vectors, Lanewise>; });
+      []<int Rows, int Vectors>() { return one_tile<T, Rows, Vectors, Lanewise>; });
   unsigned whole = unsigned(columns - 1) / kLanes<T>;
   kernels[whole * kMostTileRows + rows - 1](tile, columns - whole * kLanes<T>);
-  if (tile.epilogue.activation <= Activation::Relu) return;
-  for (int i = 0; i < rows; ++i) {
-    activate(tile.epilogue.activation, tile.c + tile.c_rows[i] * tile.c_stride, columns);
-  }
+  finish_rows(rows, columns, tile);
 }
 
 template <class T, class Function>
@@ -134,24 +163,33 @@ void map_in_place(T* values, int64_t count, Function function) {
 }
 
 // Crosses c one row of tiles at a time, so that those rows of `a` stay in the first-level cache.
-// `select(tile, column, width)` points the tile at a panel of b.
-template <class T, class Select>
-void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, T* c, int64_t c_stride,
-                     const Epilogue<T>& epilogue, Select select) {
+template <class T, bool Packed>
+void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride,
+                     T* c, int64_t c_stride, const Epilogue<T>& epilogue) {
+  static constexpr auto kernels = list_kernels<1>(
+      []<int Rows, int>() { return row_of_tiles<T, std::min(Rows, tile_rows(kTileVectors))>; });
   const int most = tile_rows_for<T>(n);
+  const int64_t rest = n % kPanel<T>, whole = n - rest, b_scale = Packed ? k : 1;
   int64_t a_rows[kMostTileRows];
   for (int i = 0; i < kMostTileRows; ++i) a_rows[i] = i * a.row_stride;
   Tile<T> tile;
-  tile.a_rows = a_rows, tile.a_step = a.column_stride, tile.length = k, tile.c_stride = c_stride;
+  tile.a_rows = a_rows, tile.a_step = a.column_stride, tile.length = k;
+  tile.b_padded = Packed, tile.c_stride = c_stride;
   for (int64_t i = 0, rows; i < m; i += rows) {
     rows = next_tile_rows(m - i, most);
     tile.a = a.from(i, 0).data;
-    for (int64_t j = 0; j < n; j += kPanel<T>) {
-      int width = std::min<int64_t>(kPanel<T>, n - j);
-      select(tile, j, width);
-      tile.c = c + i * c_stride + j;
-      tile.epilogue = epilogue.from(i, j);
-      multiply_tile(rows, width, tile);
+    auto start_at = [&](int64_t j, int64_t width) {
+      tile.b = b + j * b_scale, tile.b_step = Packed ? width : b_stride;
+      tile.c = c + i * c_stride + j, tile.epilogue = epilogue.from(i, j);
+    };
+    if (whole) {
+      start_at(0, kPanel<T>);
+      kernels[rows - 1](tile, whole, b_scale);
+      finish_rows(rows, whole, tile);
+    }
+    if (rest) {
+      start_at(whole, round_up(rest, kLanes<T>));
+      dispatch<T, false>(rows, rest, tile);
     }
   }
 }
@@ -190,17 +228,13 @@ DenseTile<T> dense_tile(int rows, int vectors) {
 template <class T>
 void small_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride, T* c,
                 int64_t c_stride, const Epilogue<T>& epilogue) {
-  multiply_panels(m, n, k, a, c, c_stride, epilogue, [&](Tile<T>& tile, int64_t column, int) {
-    tile.b = b + column, tile.b_step = b_stride;
-  });
+  multiply_panels<T, false>(m, n, k, a, b, b_stride, c, c_stride, epilogue);
 }
 
 template <class T>
 void packed_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* packed, T* c,
                  int64_t c_stride, const Epilogue<T>& epilogue) {
-  multiply_panels(m, n, k, a, c, c_stride, epilogue, [&](Tile<T>& tile, int64_t column, int width) {
-    tile.b = packed + column * k, tile.b_step = round_up(width, kLanes<T>), tile.b_padded = true;
-  });
+  multiply_panels<T, true>(m, n, k, a, packed, 0, c, c_stride, epilogue);
 }
 
 template <class T>

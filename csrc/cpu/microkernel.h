@@ -148,6 +148,12 @@ inline constexpr int kDenseDepth = 64;
 template <class T, int RowStride>
 DenseTile<T> dense_tile(int rows, int vectors);
 
+// The size of the fewest equal blocks, in whole `unit`s, that cover `total` and are at most `most`.
+constexpr int64_t block_size(int64_t total, int64_t most, int64_t unit) {
+  most = std::max<int64_t>(most / unit, 1) * unit;
+  return total <= most ? total : round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
+
 // How much of a core's second-level cache blocked algorithms count on. It is fixed for each
 // instruction set, so that results do not depend on the processor's model.
 inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 1 << 20 : 1 << 19;

@@ -76,8 +76,9 @@ PlanPtr plan_convolution(const Convolution& conv) {
   if (PlanPtr plan = plan_sliding(conv)) return plan;
   if (conv.is_depthwise()) return plan_direct(conv);
 
-  if (!winograd_wins(conv) && scatter_cycles(conv) < 0.8 * direct_cycles(conv))
+  if (!winograd_wins(conv) && scatter_cycles(conv) < 0.8 * direct_cycles(conv)) {
     return plan_scatter(conv);
+  }
 
   // Small groups share a vector.
   for (int64_t count = lanes / (conv.target().channels / conv.groups); count > 1; --count) {

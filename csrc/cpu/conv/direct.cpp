@@ -96,7 +96,8 @@ struct Products {
     return volume(size);
   }
 
-  // Multiplies `rows` rows, which `tile` lists, by `width` columns packed `height` deep.
+  // Multiplies the `rows` rows that `whole` lists by `width` columns, which are packed in panels
+  // `height` deep. The first `skipped` rows of each panel belong to other phases.
   void multiply(const Tile<T>& whole, int64_t rows, int64_t width, int64_t height, int64_t skipped,
                 Lookahead& ahead) const {
     const int most = tile_rows_for<T>(std::min(width, panel));
@@ -119,6 +120,18 @@ struct Products {
 
   int64_t weight_offset(const Block& block) const {
     return block.group * weight.group + block.column * weight.column + block.channel * weight.depth;
+  }
+
+  int64_t block_width(const Division& division, int64_t most) const {
+    const int64_t width = std::min(columns, round_up(ceil_div(columns, division.columns), panel));
+    return block_size(width, lanewise ? 256 : most, panel);
+  }
+
+  // Boxes whose patches take an eighth of the cache, or more if that would hold few windows.
+  Boxes boxes(const Division& division, int64_t most_windows, int64_t pitch) const {
+    const int64_t pixels =
+        std::max<int64_t>(kCacheBytes / 8 / sizeof(T) / pitch, 32 * volume(taps.window.step));
+    return Boxes(taps.grid, taps.window, most_windows, pixels, division.rows);
   }
 
   // Estimates for `Division`.
@@ -154,18 +167,13 @@ class DirectPlan : public TaskPlan {
                  {p_.multiply_cycles(), 10 * p_.weight_vectors(), p_.stage_cycles()}, conv.threads);
     const int64_t taps = std::max<int64_t>(p_.taps.used.size(), 1);
     const int64_t weights = kCacheBytes / 2 / sizeof(T) / taps;
-    const int64_t width =
-        std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
-    block_width_ = block_size(
-        width,
-        p_.lanewise ? 256
-                    : std::max(weights / p_.depth, std::min<int64_t>(4 * p_.panel, weights / 16)),
-        p_.panel);
+    // All the depth if that leaves a wide block, since each further block copies the source again.
+    const int64_t wide = std::min<int64_t>(256, weights / (2 * kLanes<T>));
+    block_width_ = p_.block_width(division_, std::max(weights / p_.depth, wide));
     block_depth_ = block_size(p_.depth, weights / round_up(block_width_, kLanes<T>), kLanes<T>);
 
     const int64_t pitch = p_.pitch(block_depth_, block_width_);
-    boxes_ = Boxes(p_.taps.grid, p_.taps.window, 1024, kCacheBytes / 8 / sizeof(T) / pitch,
-                   division_.rows);
+    boxes_ = p_.boxes(division_, 1024, pitch);
     division_.rows = std::min(division_.rows, boxes_.count());
     packed_ = reserve<T>(packed_size<T>(taps * block_depth_, block_width_));
     patch_ = reserve<T>(volume(p_.taps.window.extent(boxes_.largest())) * pitch);
@@ -178,12 +186,10 @@ class DirectPlan : public TaskPlan {
 
  private:
   void run_task(const Launch& own, int64_t task, const Launch&) const override {
-    const Span boxes = share(boxes_.count(), division_.rows, task % division_.rows);
-    task /= division_.rows;
-    const Span columns = share(p_.columns, division_.columns, task % division_.columns, p_.panel);
+    const auto [group, part, boxes, columns] = division_.task(task, boxes_, p_.columns, p_.panel);
     for (int64_t j = columns.begin; j < columns.end; j += block_width_) {
       for (int64_t c = 0; c < p_.depth; c += block_depth_) {
-        const Block block{task / division_.columns, j, std::min(block_width_, columns.end - j), c,
+        const Block block{group, j, std::min(block_width_, columns.end - j), c,
                           std::min(block_depth_, p_.depth - c)};
         pack(own.get<T>(2) + p_.weight_offset(block), block, scratch<T>(own, packed_));
         for (int64_t index = boxes.begin; index < boxes.end; ++index) {
@@ -213,8 +219,9 @@ class DirectPlan : public TaskPlan {
       T* to = packed + start * height + j - start;
       int64_t channel = 0, tap = 0;
       auto put = [&](Vec<T> row) {
-        if (int64_t slot = p_.taps.slots[tap]; slot >= 0)
+        if (int64_t slot = p_.taps.slots[tap]; slot >= 0) {
           store(to + (slot * block.depth + channel) * step, row);
+        }
         if (++tap == taps) tap = 0, ++channel;
       };
       while (channel < block.depth) {
@@ -281,19 +288,16 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
         Division(p_.groups, p_.most_row_parts(), ceil_div(p_.columns, p_.panel),
                  {p_.multiply_cycles(), 25 * p_.weight_vectors(), p_.stage_cycles()}, conv.threads);
     const int64_t sums = kCacheBytes / 3 / sizeof(T) / conv.taps;
-    const int64_t width =
-        std::min(p_.columns, round_up(ceil_div(p_.columns, division_.columns), p_.panel));
-    block_width_ =
-        block_size(width, p_.lanewise ? 256 : std::min<int64_t>(2 * p_.panel, sums / 16), p_.panel);
+    const int64_t least_depth = std::min<int64_t>(p_.depth, kLanes<T>);
+    block_width_ = p_.block_width(division_, std::min<int64_t>(128, sums / least_depth));
     const int64_t lanes = round_up(block_width_, kLanes<T>);
     block_depth_ = block_size(p_.depth, sums / lanes, kLanes<T>);
 
     // An odd number of cache lines a pixel spreads a channel over all the cache's sets.
     pitch_ = p_.pitch(block_depth_, block_width_);
     if (constexpr int64_t line = 64 / sizeof(T); pitch_ % (2 * line) == 0) pitch_ += line;
-    const int64_t budget = kCacheBytes / 8 / sizeof(T);
-    boxes_ = Boxes(p_.taps.grid, p_.taps.window, std::min<int64_t>(budget / lanes, 512),
-                   budget / pitch_, division_.rows);
+    boxes_ =
+        p_.boxes(division_, std::min<int64_t>(kCacheBytes / 8 / sizeof(T) / lanes, 512), pitch_);
     division_.rows = std::min(division_.rows, boxes_.count());
     const int64_t rows = conv.taps * block_depth_, pixels = volume(boxes_.largest());
     already_packed_ = p_.target.is_channels_last() && p_.target.channels == lanes &&
@@ -311,14 +315,12 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
 
  private:
   void run_task(const Launch& own, int64_t task, const Launch& shared) const override {
-    const int64_t part = task % division_.rows, taps = p_.taps.slots.size();
-    const Span boxes = share(boxes_.count(), division_.rows, part);
-    task /= division_.rows;
-    const Span columns = share(p_.columns, division_.columns, task % division_.columns, p_.panel);
+    const auto [group, part, boxes, columns] = division_.task(task, boxes_, p_.columns, p_.panel);
+    const int64_t taps = p_.taps.slots.size();
     T* sums = Plan::scratch<T>(own, sums_);
     for (int64_t j = columns.begin; j < columns.end; j += block_width_) {
       for (int64_t c = 0; c < p_.depth; c += block_depth_) {
-        const Block block{task / division_.columns, j, std::min(block_width_, columns.end - j), c,
+        const Block block{group, j, std::min(block_width_, columns.end - j), c,
                           std::min(block_depth_, p_.depth - c)};
         T* result = this->sum_of(shared, part) + p_.weight_offset(block);
         const int64_t rows = block.depth * taps, stride = round_up(block.width, kLanes<T>);
@@ -354,8 +356,7 @@ class DirectGradientPlan : public WeightGradientPlan<T> {
                  round_up(width, kLanes<T>), packed + j * pixels);
     }
 
-    // A tile takes adjacent channels of one tap, and writes them to their rows in the weight's
-    // order.
+    // A tile takes adjacent channels of one tap, and writes them to rows in the weight's order.
     const std::vector<Point>& offsets = p_.taps.phases[0].offsets;
     int64_t *a_rows = indices(a_rows_), *c_rows = indices(c_rows_), rows = 0;
     for (size_t slot = 0; slot < offsets.size(); ++slot) {

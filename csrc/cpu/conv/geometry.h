@@ -145,6 +145,17 @@ struct Division {
   Division(int64_t independent, int64_t most_rows, int64_t most_columns, Costs costs, int threads);
   Division() = default;
 
+  // One task: which product, which part of the rows and so which boxes, and which columns.
+  struct Task {
+    int64_t product, part;
+    Span boxes, columns;
+  };
+  Task task(int64_t index, const Boxes& boxes, int64_t total_columns, int64_t unit) const {
+    const int64_t part = index % rows, rest = index / rows;
+    return {rest / columns, part, share(boxes.count(), rows, part),
+            share(total_columns, columns, rest % columns, unit)};
+  }
+
   int64_t rows = 1, columns = 1;
   int workers = 1;
 };

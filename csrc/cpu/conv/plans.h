@@ -102,10 +102,4 @@ class WeightGradientPlan : public TaskPlan {
   Partition adding_;
 };
 
-// The size of the fewest equal parts of `total` that are at most about `most`, in whole `unit`s.
-inline int64_t block_size(int64_t total, int64_t most, int64_t unit) {
-  most = std::max(most / unit, int64_t{1}) * unit;
-  return total <= most ? total : round_up(ceil_div(total, ceil_div(total, most)), unit);
-}
-
 }  // namespace tinyflux::cpu

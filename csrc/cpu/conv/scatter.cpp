@@ -197,7 +197,7 @@ double scatter_cycles(const Convolution& conv) {
   const double additions = columns / lanes * 2 + std::popcount(uint64_t(columns % lanes));
   const double each = ceil_div(taps * columns, lanes) * (0.6 * depth + 6) + 2 * taps * additions;
   return conv.groups *
-             (volume(conv.source().size) * each + volume(conv.target().size) * additions) +
+             (volume(conv.source().size) * each + volume(conv.target().size) * 4 * additions) +
          2.0 * conv.weight_size();
 }
 

@@ -149,8 +149,8 @@ PlanPtr plan_sliding(const Convolution& conv) {
   const bool channels = conv.inputs == 1 && conv.outputs == 1 && conv.groups >= conv.lanes() &&
                         conv.source().channel_stride == 1 &&
                         (conv.addend_stride == 0 || conv.groups % conv.lanes() == 0);
-  return pass && kernel && channels && true ? plan_for_float<SlidingPlan>(conv.dtype, conv)
-                                            : nullptr;
+  if (!pass || !kernel || !channels) return nullptr;
+  return plan_for_float<SlidingPlan>(conv.dtype, conv);
 }
 
 }  // namespace tinyflux::cpu

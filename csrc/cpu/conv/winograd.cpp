@@ -64,8 +64,7 @@ bool has_whole_vectors(const Images& images, int64_t channels) {
   return images.channel_stride == 1 && channels % kLanes<T> == 0;
 }
 
-// Transforms `channels` channels of a box of tiles into matrices with a row, `pitch` long, for
-// each.
+// Transforms some channels of a box of tiles into matrices with a row, `pitch` long, for each tile.
 template <class Transform, class T>
 void transform_tiles(const T* data, const Images& images, const Window& window, const Box& box,
                      int64_t channels, T* patch, Stack<T> to, int64_t pitch) {
@@ -90,8 +89,9 @@ void transform_tiles(const T* data, const Images& images, const Window& window, 
           [&](int i, int j) __attribute__((always_inline)) {
             if (j == 0) conceal(wanted = rows >> i & 1 ? columns : 0);
             Vec<T> pixel{};
-            if (wanted >> j & 1) [[likely]]
+            if (wanted >> j & 1) [[likely]] {
               pixel = load(from);
+            }
             conceal(from += j == side - 1 ? across + down : across);
             return pixel;
           },
@@ -144,9 +144,10 @@ class WinogradPlan : public TaskPlan {
     block_depth_ = block_size(depth_, kDenseDepth, kLanes<T>);
     const int64_t most_tiles = keeps_filters_ ? 18 : 56;
 
-    double filter_cycles = kFilterCycles * vectors * depth_;
-    Division::Costs costs{tiles * vectors * (20 * depth_ + kTileCycles), filter_cycles,
+    Division::Costs costs{tiles * vectors * (20 * depth_ + kTileCycles),
+                          kFilterCycles * vectors * depth_,
                           tiles * kTileCycles * conv.source().channels / kLanes<T>};
+    // Filters that are made again for every box cost little more when the boxes are shared out.
     if (!keeps_filters_ && tiles >= 2 * most_tiles) costs.per_row_part *= 0.2;
     division_ = Division(conv.groups, ceil_div(volume(grid), 4), ceil_div(columns_, panel_), costs,
                          conv.threads);
@@ -158,7 +159,8 @@ class WinogradPlan : public TaskPlan {
     input_stride_ = Stack<T>::stride_for(box * kDenseDepth);
     filter_stride_ = Stack<T>::stride_for(block_depth_ * width);
     product_stride_ = Stack<T>::stride_for(box * width);
-    patch_ = reserve<T>(volume(window_.extent(boxes_.largest())) * pitch);
+    const bool copies = !has_whole_vectors<T>(conv.source(), depth_);
+    patch_ = reserve<T>(copies ? volume(window_.extent(boxes_.largest())) * pitch : 0);
     inputs_ = reserve<T>(kProducts * input_stride_ * chunks);
     filters_ = reserve<T>(kProducts * filter_stride_ *
                           (keeps_filters_ ? chunks * ceil_div(columns_, panel_) : 1));
@@ -168,10 +170,7 @@ class WinogradPlan : public TaskPlan {
 
  private:
   void run_task(const Launch& own, int64_t task, const Launch&) const override {
-    const Span boxes = share(boxes_.count(), division_.rows, task % division_.rows);
-    task /= division_.rows;
-    const Span columns = share(columns_, division_.columns, task % division_.columns, panel_);
-    const int64_t group = task / division_.columns;
+    const auto [group, part, boxes, columns] = division_.task(task, boxes_, columns_, panel_);
     const Images& source = conv_.source();
     const T* input = own.get<T>(1) + group * depth_ * source.channel_stride;
     const Stack<T> products{scratch<T>(own, products_), product_stride_};
@@ -183,8 +182,9 @@ class WinogradPlan : public TaskPlan {
       if (depth_ * columns_ < 64 * 64) {
         expect_patch(ahead, own.get<T>(0) + group * columns_, conv_.target(), kTargetWindow, box,
                      columns_);
-        if (index + 1 < boxes.end)
+        if (index + 1 < boxes.end) {
           expect_patch(ahead, input, source, window_, boxes_[index + 1], depth_);
+        }
         ahead.spread_over(steps_to_multiply<T>(volume(box.size), columns_));
       }
       Stack<T> filters{scratch<T>(own, filters_), filter_stride_};
@@ -215,6 +215,7 @@ class WinogradPlan : public TaskPlan {
   void transform_filters(const T* weights, int64_t origin, int64_t depth, int64_t width,
                          Stack<T> to) const {
     const int64_t lanes = round_up(width, kLanes<T>), stride = weight_.column;
+    // The last place from which whole vectors can be read without passing the end of the weight.
     const int64_t safe = conv_.weight_size() - (kLanes<T> - 1) * stride - kTaps - kLanes<T>;
     const bool turned = conv_.pass == Pass::InputGradient;
     auto one = [&](int64_t c, int64_t j) __attribute__((always_inline)) {
@@ -325,14 +326,10 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
   static constexpr int64_t kRows = 16;
 
   void run_task(const Launch& own, int64_t task, const Launch& shared) const override {
-    const int64_t part = task % division_.rows;
-    const Span boxes = share(boxes_.count(), division_.rows, part);
-    task /= division_.rows;
-    const Span outputs = share(conv_.outputs, division_.columns, task % division_.columns, kRows);
-    task /= division_.columns;
-    const int64_t group = task / panels_, c = task % panels_ * kPanel<T>;
-    const int64_t width = std::min<int64_t>(kPanel<T>, conv_.inputs - c),
-                  lanes = round_up(width, kLanes<T>);
+    const auto [product, part, boxes, outputs] = division_.task(task, boxes_, conv_.outputs, kRows);
+    const int64_t group = product / panels_, c = product % panels_ * kPanel<T>;
+    const int64_t width = std::min<int64_t>(kPanel<T>, conv_.inputs - c);
+    const int64_t lanes = round_up(width, kLanes<T>);
     const T* input = own.get<T>(2) + (group * conv_.inputs + c) * conv_.input.channel_stride;
     auto output = [&](int64_t o) {
       return own.get<T>(1) + (group * conv_.outputs + o) * conv_.output.channel_stride;
@@ -403,8 +400,8 @@ bool winograd_wins(const Convolution& conv) {
     return false;
   }
   if (std::min(conv.inputs, conv.outputs) < 8) return false;
-  const double inputs = ceil_div(conv.inputs, conv.lanes()),
-               outputs = ceil_div(conv.outputs, conv.lanes());
+  const double inputs = ceil_div(conv.inputs, conv.lanes());
+  const double outputs = ceil_div(conv.outputs, conv.lanes());
   const double filters =
       conv.pass == Pass::InputGradient ? inputs * conv.outputs : outputs * conv.inputs;
   const double direct = filters * (5.2 * volume(conv.target().size) + 60);
@@ -413,8 +410,9 @@ bool winograd_wins(const Convolution& conv) {
 }
 
 PlanPtr plan_winograd(const Convolution& conv) {
-  if (conv.pass == Pass::WeightGradient)
+  if (conv.pass == Pass::WeightGradient) {
     return plan_for_float<WinogradGradientPlan>(conv.dtype, conv);
+  }
   return plan_for_float<WinogradPlan>(conv.dtype, conv);
 }
 

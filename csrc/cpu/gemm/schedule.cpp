@@ -70,16 +70,11 @@ constexpr int64_t kFirstLevelBytes = 32 << 10;
 constexpr int64_t kChunksPerThread = 4;
 constexpr double kForkCycles = 5000;
 
-// The size of the fewest equal parts of `total` that are at most about `most`.
-int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
-  if (total <= most) return std::max<int64_t>(total, 1);
-  return round_up(ceil_div(total, ceil_div(total, most)), multiple);
-}
-
 class Scheduler {
  public:
   Scheduler(const GemmShape& shape, bool dots)
       : s_{shape, dots},
+        cache_(kCacheBytes / shape.itemsize),
         lanes_(kVectorBytes / shape.itemsize),
         panel_(kTileVectors * lanes_),
         rows_(tile_rows(std::min<int64_t>(ceil_div(shape.n, lanes_), kTileVectors))) {}
@@ -114,12 +109,10 @@ class Scheduler {
 
  private:
   void block_dots() {
-    const GemmShape& shape = s_.shape;
-    s_.pack_a = shape.a.column != 1, s_.pack_b = false;
+    s_.pack_a = s_.shape.a.column != 1, s_.pack_b = false;
     s_.block_m = s_.task_m, s_.block_n = s_.task_n;
-    int64_t kept = s_.pack_a ? s_.task_m : std::min(s_.task_m, s_.task_n);
-    s_.block_k =
-        even_part(s_.task_k, std::max<int64_t>((256 << 10) / shape.itemsize / kept, 64), lanes_);
+    const int64_t kept = s_.pack_a ? s_.task_m : std::min(s_.task_m, s_.task_n);
+    s_.block_k = block_size(s_.task_k, std::max<int64_t>(cache_ / 4 / kept, 64), lanes_);
   }
 
   void block_tiles() {
@@ -128,28 +121,29 @@ class Scheduler {
       return std::abs(stride) * s_.task_k * shape.itemsize <= kFirstLevelBytes;
     };
     // b is as good as packed if its rows are aligned, and enough of them lie within a few pages.
-    const int64_t b_rows =
-        kCacheBytes * 2 / 5 / shape.itemsize / std::max<int64_t>(std::abs(shape.b.row), 1);
+    const int64_t compact_rows = cache_ * 2 / 5 / std::max<int64_t>(std::abs(shape.b.row), 1);
+    const bool spread = compact_rows < std::min<int64_t>(s_.task_k, 256);
+    const bool misaligned = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
     const bool reused = s_.task_m > 4 * rows_;
-    const bool awkward = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
-    s_.pack_b =
-        shape.b.column != 1 || (reused && (awkward || b_rows < std::min<int64_t>(s_.task_k, 256)));
+    s_.pack_b = shape.b.column != 1 || (reused && (spread || misaligned));
     s_.pack_a = shape.a.column != 1 && !near(shape.a.column) && s_.task_n > 2 * panel_;
+    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 96) : s_.task_m;
 
     if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
       // A b that is used only once is streamed: a few long rows at a time.
-      s_.block_k = even_part(s_.task_k, 16, 1);
-      s_.block_n = even_part(s_.task_n, 16384 / shape.itemsize, panel_);
-    } else {
-      // A block of b lives in the second-level cache, and a tile's rows of a in the first.
-      int64_t depth = shape.a.column == 1 ? 512 : s_.pack_a ? 256 : 128;
-      s_.block_k = even_part(
-          s_.task_k,
-          s_.pack_b || shape.n <= panel_ ? depth : std::clamp<int64_t>(b_rows, 64, depth), lanes_);
-      int64_t columns = kCacheBytes / 2 / shape.itemsize / s_.block_k;
-      s_.block_n = even_part(s_.task_n, std::max(columns / panel_, int64_t{1}) * panel_, panel_);
+      s_.block_k = block_size(s_.task_k, 32, 1);
+      s_.block_n = block_size(s_.task_n, kFirstLevelBytes / 2 / shape.itemsize, panel_);
+      return;
     }
-    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 96) : s_.task_m;
+    // A block of b lives in the second-level cache, and a tile's rows of a in the first.
+    int64_t depth = shape.a.column == 1 ? 512 : s_.pack_a ? 256 : 128;
+    if (shape.b.column == 1 && s_.task_m <= 96 && s_.task_n > 8 * panel_) {
+      // Packing a b that few rows use is most of the work, and goes faster in longer rows.
+      depth = s_.task_m <= 48 ? 64 : 128;
+    }
+    if (!s_.pack_b && shape.n > panel_) depth = std::clamp<int64_t>(compact_rows, 64, depth);
+    s_.block_k = block_size(s_.task_k, depth, lanes_);
+    s_.block_n = block_size(s_.task_n, cache_ / 2 / s_.block_k, panel_);
   }
 
   double dots_cycles() const {
@@ -185,7 +179,7 @@ class Scheduler {
   }
 
   GemmSchedule s_;
-  int64_t lanes_, panel_, rows_;
+  int64_t cache_, lanes_, panel_, rows_;  // in elements
 };
 
 }  // namespace
