@@ -1,11 +1,12 @@
 """A checkpoint in memory: one flat dict of arrays and scalars, with keys like "model.0.weight"."""
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tinyflux.core.tensor import Tensor
+from tinyflux.io import limits
 from tinyflux.io.limits import CheckpointError
 from tinyflux.tree.structure import leaves
 
@@ -44,3 +45,36 @@ def entries_of(tree: Any) -> Entries:
                 "Convert it or leave it out."
             )
     return unique(items)
+
+
+class Skipped(NamedTuple):
+    """Stands for something in a file that a reader does not rebuild."""
+
+    kind: str
+
+
+def flatten(root: Any, unfold: Callable[[Any], Any], header_size: int, file_size: int) -> Entries:
+    """The entries of a file's nested contents, which may refer to each other, within the limits.
+
+    `unfold(item)` gives an array, a scalar, `Skipped`, or an iterator of keys and items.
+    """
+    limit = limits.FREE_ENTRIES + header_size
+    count = key_bytes = array_bytes = 0
+
+    def visit(item: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
+        nonlocal count, key_bytes, array_bytes
+        if depth > limits.MAX_DEPTH:
+            raise CheckpointError(f"its contents nest more than {limits.MAX_DEPTH} deep.")
+        if (count := count + 1) > limit:
+            raise CheckpointError(f"its contents repeat each other into over {limit:,} entries.")
+        limits.check_header(key_bytes := key_bytes + len(key))
+        value = unfold(item)
+        if isinstance(value, Iterator):
+            for name, child in value:
+                yield from visit(child, join(key, name), depth + 1)
+        else:
+            array_bytes += getattr(value, "nbytes", 0)
+            limits.check_expansion(array_bytes, file_size)
+            yield key, value
+
+    return unique(visit(root, "", 0))

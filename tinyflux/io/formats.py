@@ -1,11 +1,90 @@
 """Tells formats apart by their content, and reads any of them."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
-from tinyflux.io import safetensors
-from tinyflux.io.flat import Entries
-from tinyflux.io.mapped import map_file
+from tinyflux.io import jld2, npz, pytorch, safetensors, shards, text
+from tinyflux.io.archive import Archive
+from tinyflux.io.flat import Entries, Skipped
+from tinyflux.io.limits import CheckpointError
+from tinyflux.io.mapped import MappedFile, map_file
+
+FOLDER_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+"""What stands for a folder, in order of preference."""
 
 
 def read(path: Path) -> Entries:
-    return safetensors.read(map_file(path))
+    """The entries of a checkpoint. Its arrays are read-only, and mostly not yet in memory."""
+    path = _in_folder(path) if path.is_dir() else path
+    entries = _read_file(path, is_shard=False)
+    skipped = {key: value for key, value in entries.items() if isinstance(value, Skipped)}
+    if skipped:
+        shown = [f"{key!r} ({value.kind})" for key, value in list(skipped.items())[:8]]
+        warnings.warn(
+            f"{path}: skipped {', '.join(shown)}{', ...' * (len(skipped) > 8)}. Only tensors, "
+            "containers and plain values are read.",
+            stacklevel=3,
+        )
+    return {key: value for key, value in entries.items() if key not in skipped}
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[MappedFile]:
+    """Maps a file, and turns whatever its contents make a parser raise into `CheckpointError`."""
+    try:
+        yield map_file(path)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error.__cause__
+    except Exception as error:
+        if isinstance(error, ImportError | MemoryError) or getattr(error, "errno", None):
+            raise  # The fault is not in the file.
+        raise CheckpointError(
+            f"cannot read {path}: it is damaged ({type(error).__name__}: {str(error):.200})."
+        ) from error
+
+
+def _in_folder(folder: Path) -> Path:
+    for name in FOLDER_ENTRIES:
+        if (folder / name).exists():
+            return folder / name
+    raise CheckpointError(f"the folder {folder} has none of {', '.join(FOLDER_ENTRIES)}.")
+
+
+def _read_file(path: Path, is_shard: bool) -> Entries:
+    with reading(path) as file:
+        head = file[:32]
+        if head[4:9] == b"\0\0\0\0{":
+            return safetensors.read(file)
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return _read_archive(Archive(file))
+        if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+            return pytorch.read_legacy(file)
+        if head.startswith((b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")):
+            return jld2.read(file)
+        if text.opening(file).startswith("{") and not is_shard:
+            return shards.read(file, lambda shard: _read_file(shard, is_shard=True))
+        text.reject_stand_ins(file)
+        if head[8:10] == b'{"':  # with an impossible length before it
+            return safetensors.read(file)
+        raise CheckpointError(
+            f"it is not a safetensors, PyTorch, .npz or JLD2 file. It begins {head!r}."
+        )
+
+
+def _read_archive(archive: Archive) -> Entries:
+    for name in archive.members:
+        if name.count("/") <= 1 and name.rpartition("/")[2] == "data.pkl":
+            return pytorch.read_zip(archive, name.removesuffix("data.pkl"))
+    if archive.members and not any(name.endswith(".npy") for name in archive.members):
+        raise CheckpointError(
+            f"it is a zip archive of {list(archive.members)[:3]}, not a PyTorch or .npz file. "
+            "Unpack it first."
+        )
+    return npz.read(archive)

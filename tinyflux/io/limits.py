@@ -4,7 +4,9 @@ MAX_HEADER_BYTES = 100_000_000
 """For what describes the tensors: a safetensors header, a pickle, a JSON file, or all the keys."""
 
 MAX_DEPTH = 100
-MAX_ENTRIES = 5_000_000
+
+FREE_ENTRIES = 20_000
+"""A file may unfold into this many entries, and one more for each byte that describes them."""
 
 _FREE_EXPANSION = 1 << 30
 _MAX_EXPANSION = 100

@@ -37,6 +37,9 @@ class MappedFile(mmap.mmap):
 
     path: Path
 
+    def seekable(self) -> bool:
+        return True  # zipfile asks, and mmap answers only from Python 3.13.
+
     def release(self, view: NDArray) -> None:
         """Takes the pages under `view` out of this process's memory, until they are next read."""
         origin = byte_bounds(np.frombuffer(self, np.uint8))[0]

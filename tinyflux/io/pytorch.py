@@ -1,0 +1,208 @@
+"""What `torch.save` writes: a zip archive since PyTorch 1.6, and a run of pickles before.
+
+Only the names in this file are understood. Any other object is skipped, never built.
+"""
+
+import functools
+import io
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tinyflux.core.dtypes import DType
+from tinyflux.core.host import NDArray
+from tinyflux.io import limits
+from tinyflux.io.archive import Archive
+from tinyflux.io.flat import SCALARS, Entries, Skipped, flatten
+from tinyflux.io.limits import CheckpointError
+from tinyflux.io.mapped import MappedFile
+from tinyflux.io.pickles import PERSISTENT, Call, Global, Pickle, items_of
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+_STORAGES = {
+    **{"Bool": "bool", "Byte": "uint8", "Untyped": "uint8", "Char": "int8", "Short": "int16"},
+    **{"Int": "int32", "Long": "int64", "Half": "float16", "BFloat16": "bfloat16"},
+    **{"Float": "float32", "Double": "float64", "ComplexFloat": "complex64"},
+    **{"ComplexDouble": "complex128", "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32"},
+}
+_DTYPES: dict[str, DType] = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in (*_STORAGES.values(), "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
+}
+
+_MODULE = Skipped("pickled module")
+_EXPORT = "In PyTorch, save its weights instead: torch.save(model.state_dict(), path)."
+
+
+def read_zip(archive: Archive, folder: str) -> Entries:
+    if f"{folder}constants.pkl" in archive.members:
+        raise CheckpointError(f"it is a TorchScript program, not a state dict. {_EXPORT}")
+    order = f"{folder}byteorder"
+    if order in archive.members and archive.bytes_of(order)[:8].tobytes() != b"little":
+        raise CheckpointError("it was saved on a big-endian machine, which is not supported.")
+    limits.check_header(archive.members[f"{folder}data.pkl"].file_size)
+    pickle = Pickle(io.BytesIO(archive.bytes_of(f"{folder}data.pkl").tobytes()))
+
+    @functools.cache
+    def storage(key: str) -> NDArray:
+        return archive.bytes_of(f"{folder}data/{key}", verify=False)  # Nor does PyTorch verify.
+
+    return _entries(pickle, storage, archive.file)
+
+
+def read_legacy(file: MappedFile) -> Entries:
+    if Pickle(file).root != _LEGACY_MAGIC:
+        raise CheckpointError("it is a pickle, but not one that torch.save wrote.")
+    _version, _system, pickle, keys = (Pickle(file) for _ in range(4))
+    kinds = {_text(id_[2]): id_[1] for id_ in pickle.persistent_ids if id_[0] == "storage"}
+    storages: dict[str, NDArray] = {}
+    end = file.tell()
+    for key in map(_text, items_of(keys.root)):
+        count, start = int.from_bytes(file[end : end + 8], "little"), end + 8
+        if (end := start + count * _storage_dtype(kinds[key]).itemsize) > len(file):
+            raise limits.truncated(end, len(file))
+        storages[key] = np.ndarray(end - start, np.uint8, file, start)
+    return _entries(pickle, storages.__getitem__, file)
+
+
+def _entries(pickle: Pickle, storage: Callable[[str], NDArray], file: MappedFile) -> Entries:
+    entries = flatten(pickle.root, lambda item: _unfold(item, storage), pickle.size, len(file))
+    modules = {key for key, value in entries.items() if value is _MODULE}
+    has_weights = any(isinstance(value, np.ndarray) for value in entries.values())
+    if modules and (not has_weights or modules & {"model", "net"}):
+        raise CheckpointError(
+            f"it holds a whole pickled module, which only its own code can rebuild. {_EXPORT}"
+        )
+    return entries
+
+
+def _unfold(item: Any, storage: Callable[[str], NDArray]) -> Any:
+    for _ in range(limits.MAX_DEPTH):
+        if (inner := _wrapped(item)) is None:
+            break
+        item = inner
+    if isinstance(item, SCALARS):
+        return item
+    if isinstance(item, Global):
+        return item.name if item.name.removeprefix("torch.") in _DTYPES else Skipped(item.name)
+    if type(item) is tuple:
+        return enumerate(item)
+    if not isinstance(item, Call):
+        return Skipped(type(item).__name__)
+    match item.name.replace("__builtin__.", "builtins.").replace("numpy.core.", "numpy._core."):
+        case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
+            return _tensor(storage, *item.args[:4], None, *item.args[6:])
+        case "torch._utils._rebuild_tensor_v3":
+            return _tensor(storage, *item.args[:4], *item.args[6:])
+        case "builtins.dict" | "collections.OrderedDict" | "collections.Counter":
+            return _pairs(item, item.args[:1])
+        case "collections.defaultdict":
+            return _pairs(item, ())
+        case "builtins.list" | "builtins.set" | "builtins.frozenset" | "torch.Size":
+            return enumerate(items_of(item.args[0]) if item.args else item.items)
+        case "torch.device":
+            return ":".join(map(_key, item.args[:2]))
+        case "numpy._core.multiarray.scalar":
+            scalar = _numpy(item.args[1], item.args[0], ())
+            return scalar if isinstance(scalar, Skipped) else scalar.item()
+        case "numpy._core.multiarray._reconstruct":
+            _, shape, dtype, column_major, data = item.state
+            return _numpy(data, dtype, shape, "F" if column_major else "C")
+        case "numpy._core.numeric._frombuffer" if len(item.args) == 4:
+            return _numpy(*item.args)
+    is_module = isinstance(item.state, Call) and any(k == "_modules" for k, _ in item.state.pairs)
+    return _MODULE if is_module else Skipped(item.name)
+
+
+def _wrapped(item: Any) -> Any:
+    """The tensor in a parameter, or in a tensor that has attributes."""
+    match item.name if isinstance(item, Call) else None:
+        case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
+            return item.args[0]
+        case "torch._tensor._rebuild_from_type_v2":
+            return Call(item.args[0], item.args[2])
+    return None
+
+
+def _pairs(item: Call, initial: Any) -> Iterator[tuple[str, Any]]:
+    for given in initial:  # A Counter's dict, or the list of pairs of Python 2's OrderedDict
+        for key, value in getattr(given, "pairs", None) or map(items_of, items_of(given)):
+            yield _key(key), value
+    for number, (key, value) in enumerate(item.pairs):
+        yield _key(key) or f"<key {number}>", value
+
+
+def _key(key: Any) -> str:
+    if type(key) is tuple and len(key) <= 8 and all(isinstance(part, SCALARS) for part in key):
+        return ".".join(map(str, key))
+    return str(key) if isinstance(key, SCALARS) else ""
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"expected a string, not {type(value).__name__}")
+    return value
+
+
+def _storage_dtype(kind: Global) -> DType:
+    name = kind.name.rpartition(".")[2].removesuffix("Storage")
+    if name not in _STORAGES:
+        raise CheckpointError(f"it uses the unsupported storage type {kind.name}.")
+    return _DTYPES[_STORAGES[name]]
+
+
+def _tensor(
+    storage: Callable[[str], NDArray],
+    reference: Call,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    element: Global | None,
+    flags: Call | None = None,
+) -> NDArray | Skipped:
+    if reference.function is not PERSISTENT:
+        raise TypeError("a tensor has no storage")
+    _, kind, key, _, _, *view = reference.args
+    if element is not None and element.name.removeprefix("torch.") not in _DTYPES:
+        return Skipped(f"tensor of {element.name}")
+    if flags is not None and flags.pairs:
+        return Skipped("lazily negated or conjugated tensor")
+    dtype = _DTYPES[element.name.removeprefix("torch.")] if element else _storage_dtype(kind)
+    offset = operator.index(offset)
+    if view and view[0] is not None:  # Before PyTorch 1.0, a storage could be part of another.
+        offset += operator.index(view[0][1])
+    shape, strides = _sizes(shape), _sizes(strides)
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    data, size = storage(_text(key)), dtype.itemsize
+    end = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if offset < 0 or end * size > data.size:
+        raise CheckpointError(
+            f"a tensor of shape {shape} needs {end * size:,} bytes, but its storage has "
+            f"{data.size:,}: the file is truncated or damaged."
+        )
+    steps = [stride * size * (n > 1) for n, stride in zip(shape, strides, strict=True)]
+    return np.ndarray(shape, dtype, data, offset * size, steps)
+
+
+def _sizes(sizes: Any) -> tuple[int, ...]:
+    if len(sizes) > 64 or not all(type(n) is int and 0 <= n < 1 << 63 for n in sizes):
+        raise CheckpointError("it is damaged: a tensor has an impossible shape or strides.")
+    return tuple(sizes)
+
+
+def _numpy(data: Any, dtype: Call, shape: Any, order: Any = "C") -> Any:
+    code, byte_order = _text(dtype.args[0]), _text(dtype.state[1])
+    if not re.fullmatch(r"[<>|=][biufc]\d\d?", byte_order + code):
+        return Skipped(f"array of {code}")
+    if isinstance(data, Call):  # Protocol 2 has no bytes, and calls for them to be encoded.
+        data = data.args[0] if data.args else b""
+    if isinstance(data, str):
+        data = data.encode("latin-1")
+    return np.frombuffer(data, byte_order + code).reshape(_sizes(shape), order=order)
