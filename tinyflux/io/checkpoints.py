@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinyflux.io import formats, safetensors, scalars
+from tinyflux.io import formats, jld2, nesting, safetensors, scalars, torch_names
 from tinyflux.io.atomic import replacing
 from tinyflux.io.flat import Entries, entries_of, unique
 from tinyflux.io.limits import CheckpointError
@@ -20,14 +20,16 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
 
 
-def save(path: PathLike, tree: Any) -> None:
+def save(path: PathLike, tree: Any, *, for_torch: bool = False) -> None:
     """Writes the tensors and scalars of a model, or of any tree, to a safetensors file.
 
     The file is synced and then takes the place of any earlier one, which survives a failed save.
+    Keys are those of `fx.state`. `for_torch` respells the few that `torch.nn` has otherwise, such
+    as attention's `in_proj_weight`; `loadmodel` reads both.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first, save(path, tree), but got {type(path)}.")
-    entries = entries_of(tree)
+    entries = torch_names.to_torch(tree, entries_of(tree)) if for_torch else entries_of(tree)
     with replacing(Path(path).expanduser()) as file:
         safetensors.write(file, entries)
 
@@ -69,12 +71,16 @@ def loadmodel(tree: Tree, source: Any, strict: bool = True, rename: Rename | Non
         origin, entries = str(source), formats.read(Path(source).expanduser())
     else:
         origin, entries = "the source", entries_of(source)
+    from_flux = entries.pop(jld2.MARKER, False)
     if rename is not None:
         entries = _renamed(entries, rename)
+    entries = nesting.align(tree, entries, from_flux)
     lists = scalars.resized_lists(tree, entries)
     targets = {k: v for k, v in entries_of(tree).items() if k.rpartition(".")[0] not in lists}
     match = Match(targets | lists, entries | lists)
-    match.check(strict, origin)
+    if problems := match.problems(strict):
+        heading = f"{origin} does not fit the model, which is unchanged."
+        raise CheckpointError("\n".join([heading, *problems, match.advice]))
     match.write()
     return scalars.restore(tree, match.scalars)
 

@@ -94,24 +94,29 @@ class Match:
         self.faults[kind].append(f"{key}: {fault}")
         return None
 
-    def check(self, strict: bool, origin: str) -> None:
-        matched = not self._targets.keys().isdisjoint(self._source)
-        has_tensors = any(isinstance(x, ARRAYS) for x in self._targets.values())
-        nothing = not self.writes if has_tensors else not matched and self._targets | self._source
-        faulty = any(self.faults.values())
-        if not (nothing or faulty or (strict and (self.missing or self.unexpected))):
-            return
-        lines = [f"{origin} does not fit the model, which is unchanged."]
-        lines += _listing("Missing", map(self._with_near_match, self.missing), len(self.missing))
+    @property
+    def found_nothing(self) -> bool:
+        if any(isinstance(x, ARRAYS) for x in self._targets.values()):
+            return not self.writes
+        return bool(self._targets or self._source) and not self.scalars
+
+    def problems(self, strict: bool) -> list[str]:
+        """The lines of a report, or none if the load can go ahead."""
+        strict = strict or self.found_nothing
+        if not (any(self.faults.values()) or (strict and (self.missing or self.unexpected))):
+            return ["The model has nothing to load."] * self.found_nothing
+        lines = _listing("Missing", map(self._with_near_match, self.missing), len(self.missing))
         for title, items in {"Unexpected": self.unexpected, **self.faults}.items():
             lines += _listing(title, items, len(items))
-        if faulty:
-            lines.append("To skip a key, map it to None with rename= and pass strict=False.")
-        elif nothing:
-            lines.append("No key matches. Map the checkpoint's keys to the model's with rename=.")
-        else:
-            lines.append("Map keys with rename=, or pass strict=False to load those that match.")
-        raise CheckpointError("\n".join(lines))
+        return lines
+
+    @property
+    def advice(self) -> str:
+        if any(self.faults.values()):
+            return "To skip a key, map it to None with rename= and pass strict=False."
+        if self.found_nothing:
+            return "No key matches. Map the checkpoint's keys to the model's with rename=."
+        return "Map keys with rename=, or pass strict=False to load those that match."
 
     def _with_near_match(self, key: str) -> str:
         shape = getattr(self._targets[key], "shape", None)

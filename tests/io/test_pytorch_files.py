@@ -1,0 +1,188 @@
+import argparse
+import collections
+import os
+import pickle
+import random
+import struct
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import tinyflux as fx
+
+
+@pytest.fixture(params=["zip", "legacy"])
+def saved(request, tmp_path):
+    def save(value, **options):
+        path = tmp_path / "weights"
+        torch.save(value, path, _use_new_zipfile_serialization=request.param == "zip", **options)
+        return path
+
+    return save
+
+
+def test_views_of_a_storage(saved):
+    base = torch.arange(10.0)
+    views = {
+        "strided": base.as_strided((2, 3), (1, 2), 2),
+        "broadcast": base[3].expand(2, 2),
+        "scalar": base[9],
+        "empty": torch.zeros(0, 3),
+        "parameter": torch.nn.Parameter(base[:2]),
+        "attributed": base[4:],
+    }
+    views["attributed"].note = "kept apart from its values"
+    loaded = fx.load(saved(views))
+    assert loaded["strided"].tolist() == [[2, 4, 6], [3, 5, 7]]
+    for key, view in views.items():
+        assert_array_equal(loaded[key].numpy(), view.detach().numpy(), strict=True)
+
+
+def test_dtypes(saved):
+    names = [str(dtype) for dtype in fx.core.dtypes.ALL]
+    loaded = fx.load(saved({name: torch.arange(2).to(getattr(torch, name)) for name in names}))
+    assert [(str(x.dtype), x.tolist()) for x in loaded.values()] == [(n, [0, 1]) for n in names]
+    bits = torch.from_numpy(np.array([0x3FC0, 0xC020, 0x7F00], np.uint16).view(np.int16))
+    assert fx.load(saved([bits.view(torch.bfloat16)]))["0"].tolist() == [1.5, -2.5, 2.0**127]
+
+
+def test_dtypes_that_tensors_lack(tmp_path):
+    x = torch.tensor([1.5, 448])
+    torch.save([x.to(torch.float8_e4m3fn), x.to(torch.uint16)], path := tmp_path / "a.pt")
+    assert [x.tolist() for x in fx.load(path).values()] == [[1.5, 448], [1, 448]]
+    torch.save({"z": x.to(torch.complex64)}, path)
+    with pytest.raises(fx.CheckpointError, match=r"'z'.*complex64"):
+        fx.load(path)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_containers_and_plain_values(saved, protocol):
+    value = {
+        "epoch": 3,
+        "state": {0: collections.OrderedDict(betas=(0.9, None), name="é", on=True)},
+        "milestones": collections.Counter([30]),
+        "lists": collections.defaultdict(list, a=[2**70]),
+        "set": {4},
+        "shape": torch.Size([5]),
+        "where": [torch.device("cuda", 1), torch.float16],
+        "best": np.float64(0.5),
+        "array": np.arange(6, dtype=np.int16).reshape(2, 3).T,
+    }
+    loaded = fx.load(saved(value, pickle_protocol=protocol))
+    assert_array_equal(loaded.pop("array").numpy(), value["array"], strict=True)
+    assert loaded == {
+        **{"epoch": 3, "state.0.betas.0": 0.9, "state.0.betas.1": None, "state.0.name": "é"},
+        **{"state.0.on": True, "milestones.30": 1, "lists.a.0": 2**70, "set.0": 4, "shape.0": 5},
+        **{"where.0": "cuda:1", "where.1": "torch.float16", "best": 0.5},
+    }
+
+
+def test_other_objects_are_skipped_and_never_built(saved, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path = saved({"args": argparse.Namespace(lr=1), "call": MakesAFolder(), "w": torch.ones(1)})
+    with pytest.warns(UserWarning, match=r"'args' \(argparse.Namespace\), 'call' \(posix.mkdir\)"):
+        assert list(fx.load(path)) == ["w"]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: {"model": m, "step": torch.ones(1)}])
+def test_a_whole_module_says_how_to_export(saved, wrap):
+    with pytest.raises(fx.CheckpointError, match=r"whole pickled module.*state_dict\(\)"):
+        fx.load(saved(wrap(torch.nn.Sequential(torch.nn.Linear(2, 2)))))
+
+
+def test_a_repacked_archive(tmp_path):
+    torch.save({"w": torch.ones(3)}, tmp_path / "a.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "a.pt") as stored,
+        zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in stored.namelist():
+            packed.writestr(name, stored.read(name))
+    assert fx.load(tmp_path / "b.pt")["w"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("cut", [8, 60, 200])
+def test_truncation(saved, cut):
+    path = saved({"w": torch.ones(10)})
+    path.write_bytes(path.read_bytes()[:-cut])
+    with pytest.raises(fx.CheckpointError, match="truncated"):
+        fx.load(path)
+
+
+def test_limits(saved):
+    loop, doubled = [], [0]
+    loop.append(loop)
+    for _ in range(60):
+        doubled = [doubled, doubled]
+    for value, message in [
+        (loop, "nest more than 100"),
+        (doubled, "repeat each other"),
+        (torch.ones(1).expand(1 << 20, 1 << 20), "expand to"),
+    ]:
+        with pytest.raises(fx.CheckpointError, match=message):
+            fx.load(saved(value))
+
+
+def with_pickle(path, change):
+    """Rewrites the pickle in an archive, with a correct checksum."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path := path.with_name("changed"), "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(data) if name.endswith("data.pkl") else data)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.replace(b"K\x07\x85", b"K\x08\x85"), "needs 32 bytes"),
+        (lambda _: b"\x80\x04\x8e" + struct.pack("<Q", 1 << 50), "over the limit"),
+        (lambda _: b"\x80\x02N" + b"\x85" * 20_000 + b".", "nest more than"),
+    ],
+)
+def test_declared_sizes_are_checked(tmp_path, change, message):
+    torch.save(torch.ones(7), tmp_path / "a.pt")
+    with pytest.raises(fx.CheckpointError, match=message):
+        fx.load(with_pickle(tmp_path / "a.pt", change))
+
+
+def test_a_plain_pickle(tmp_path):
+    (tmp_path / "a").write_bytes(pickle.dumps({"w": 1}))
+    with pytest.raises(fx.CheckpointError, match=r"not one that torch\.save wrote"):
+        fx.load(tmp_path / "a")
+
+
+def test_fuzzed_files_load_or_raise_checkpoint_error(saved):
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    path = saved({"model": state, "args": argparse.Namespace(a=[1, (2.0,)]), "n": np.ones(2)})
+    original, rng, outcomes = path.read_bytes(), random.Random(0), collections.Counter()
+
+    def mutate(data):
+        data = bytearray(data)
+        for _ in range(rng.randint(1, 3)):
+            at, other = rng.randrange(len(data)), rng.randrange(len(data))
+            filling = rng.choice([rng.randbytes(1), b"", b"\xff" * 4, data[other : other + 9]])
+            data[at : at + rng.choice([1, len(filling)])] = filling
+        return bytes(data)
+
+    for round_ in range(500):
+        if round_ % 2 and original.startswith(b"PK"):
+            changed = with_pickle(path, mutate)
+        else:
+            (changed := path.with_name("changed")).write_bytes(mutate(original))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                outcomes[type(fx.load(changed))] += 1
+            except fx.CheckpointError:
+                outcomes[fx.CheckpointError] += 1
+    assert outcomes[dict] > 20 and outcomes[fx.CheckpointError] > 20

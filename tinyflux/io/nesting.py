@@ -1,0 +1,53 @@
+"""Finds a model's weights under the wrappers that training scripts put around them."""
+
+import re
+from typing import Any
+
+from tinyflux.io import flux_names, torch_names
+from tinyflux.io.flat import Entries, entries_of, unique
+from tinyflux.io.limits import CheckpointError
+
+_WRAPPER = re.compile(r"(model|net|network|weights|params|state_dict|model_state(_dict)?)\.")
+
+
+def align(tree: Any, entries: Entries, from_flux: bool) -> Entries:
+    """The part of a checkpoint that best fits `tree`, in our names and layouts."""
+    wanted = entries_of(tree).keys()
+    if entries.keys() == wanted and not from_flux:
+        return entries
+    # DistributedDataParallel and torch.compile wrap a model, or any part of one.
+    noise = {"module", "_orig_mod"} - {part for key in wanted for part in key.split(".")}
+    entries = unique((_without(noise, key), value) for key, value in entries.items())
+    translate = flux_names.from_flux if from_flux else torch_names.from_torch
+    parts = {
+        prefix: translate(tree, _under(prefix, entries)) for prefix in _prefixes(entries, from_flux)
+    }
+    scores = {prefix: len(wanted & part.keys()) for prefix, part in parts.items()}
+    best, *rivals = (prefix for prefix, score in scores.items() if score == max(scores.values()))
+    if best and (rivals := [prefix for prefix in rivals if not prefix.startswith(best)]):
+        raise CheckpointError(
+            f"the checkpoint has weights that fit under both {best!r} and {rivals[0]!r}. "
+            "Drop one of them with rename=."
+        )
+    return parts[best]
+
+
+def _without(noise: set[str], key: str) -> str:
+    *parents, last = key.split(".")
+    return ".".join([*(part for part in parents if part not in noise), last])
+
+
+def _under(prefix: str, entries: Entries) -> Entries:
+    return {key[len(prefix) :]: value for key, value in entries.items() if key.startswith(prefix)}
+
+
+def _prefixes(entries: Entries, from_flux: bool) -> list[str]:
+    """Where the weights might be, outermost first. In a JLD2 file, the first name is any."""
+    found = {""}
+    for key in entries:
+        end = key.find(".") + 1 if from_flux else 0
+        found.add(key[:end])
+        for _ in range(3):
+            if wrapper := _WRAPPER.match(key, end):
+                found.add(key[: (end := wrapper.end())])
+    return sorted(found, key=lambda prefix: (len(prefix), prefix))[:100]
