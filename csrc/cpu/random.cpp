@@ -12,6 +12,8 @@
 //   1 normal     a + b z in float64, then rounded, with z from `philox::normals`.
 //   2 integer    int64: a + the high half of word64 (b - a), for integers a and b.
 //   3 bernoulli  bool: whether word32 >> 1 is below a 2^31, rounded.
+#include "cpu/random.h"
+
 #include "core/philox.h"
 #include "cpu/math.h"
 #include "cpu/sweep.h"
@@ -169,4 +171,9 @@ PlanPtr prepare(const Request& request) {
 const Register random("random", prepare);
 
 }  // namespace
+
+void random_words(const philox::Word* state, int64_t first_block, int64_t count, uint32_t* words) {
+  generate(state, first_block, count, words);
+}
+
 }  // namespace tinyflux::cpu

@@ -16,6 +16,17 @@ from tinyflux.nn.pooling import (
     MaxPool,
     MeanPool,
 )
+from tinyflux.nn.recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    GRUCell,
+    GRUv3,
+    GRUv3Cell,
+    LSTMCell,
+    Recurrence,
+    RNNCell,
+)
 from tinyflux.nn.resampling import PixelShuffle, Upsample
 from tinyflux.ops.activations import gelu, relu, sigmoid
 from tinyflux.ops.attention import dot_product_attention

@@ -66,9 +66,9 @@ class _Attention(Fused):
         q, _, v = args[:3]
         rows = q.shape[:3]
         y = _empty_as(q, (*rows, v.shape[3]))
-        lse = _C.empty(rows, dtypes.widened(q.dtype), q.device)
-        launch(self._forward, y, lse, *_kernel_inputs(args))
-        return y, lse
+        stats = _C.empty((*rows, 2), dtypes.widened(q.dtype), q.device)
+        launch(self._forward, y, stats, *_kernel_inputs(args))
+        return y, stats
 
     def saves(self, active: tuple[bool, ...]) -> range:
         return range(len(active) + 2)
@@ -76,11 +76,11 @@ class _Attention(Fused):
     def pullback(
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
     ) -> list[Derivative]:
-        *args, y, lse = values
+        *args, y, stats = values
         bias = args[4]
         dq, dk, dv = [_empty_as(x, x.shape) for x in args[:3]]
         dbias = _C.empty(bias.shape, bias.dtype, bias.device) if active[4] else None
-        launch(self._backward, dq, dk, dv, dbias, *_kernel_inputs(args), _rows(dy[0]), y, lse)
+        launch(self._backward, dq, dk, dv, dbias, *_kernel_inputs(args), _rows(dy[0]), y, stats)
         return [dq, dk, dv, None, dbias]
 
 

@@ -1,0 +1,300 @@
+// The forward pass of attention: tiles for many queries, and dot products for a few.
+#include "cpu/attention/scores.h"
+#include "cpu/gemm/dots.h"
+#include "cpu/sweep.h"
+
+namespace tinyflux::cpu::attention {
+namespace {
+
+enum { kOut, kStats };
+
+// Vectors run along the queries, and a tile has a row for each key. So the running softmax needs no
+// sum across lanes, and both products fill their vectors however small the heads are.
+template <class T>
+class Tiled final : public AttentionPlan<T> {
+  TINYFLUX_ATTENTION_MEMBERS;
+  using V = Vec<T>;
+  static constexpr int64_t kLine = kWidth<T>, kMostKeys = 128;
+
+ public:
+  explicit Tiled(const Request& request)
+      : Base(request, kForwardInputs),
+        out_(request, kOut),
+        width_(causal_ && queries_ <= 4 * kLine ? kLine / 2 : kLine),
+        blocks_(ceil_div(queries_, width_)),
+        parts_(
+            std::clamp<int64_t>(request.threads > 1 ? 4 * request.threads / (batch_ * groups_) : 1,
+                                1, group_size_ * blocks_)),
+        tasks_(batch_ * groups_ * parts_, this->group_cost() / parts_, request.threads) {
+    this->variant = "tiled";
+    const int64_t tile = kMostKeys * kLine, side = this->has_addends() || drops_ ? tile : 0;
+    int64_t sizes[] = {keys_ * depth_,
+                       keys_ * value_depth_,
+                       depth_ * kLine,
+                       value_depth_ * kLine,
+                       tile,
+                       side,
+                       side};
+    for (int i = 0; i < kBuffers; ++i) starts_[i] = this->template reserve<T>(sizes[i]);
+    worker_bytes_ = this->workspace;
+    this->workspace *= tasks_.workers();
+  }
+
+  void run(const Launch& launch) const override {
+    tasks_.run([&](int64_t begin, int64_t end, int worker) {
+      Buffers buffers;
+      for (int i = 0; i < kBuffers; ++i) {
+        buffers[i] = Base::template scratch<T>(launch, worker * worker_bytes_ + starts_[i]);
+      }
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t n = task / parts_ / groups_, g = task / parts_ % groups_;
+        const int64_t length = this->length(launch, n);
+        if (task == begin || task % parts_ == 0) {  // Strided rows would collide in the caches.
+          copy_matrix(length, depth_, k_.matrix(launch, n, g), buffers[kKeys], depth_);
+          copy_matrix(length, value_depth_, v_.matrix(launch, n, g), buffers[kValues],
+                      value_depth_);
+        }
+        // Parts take turns at the blocks, since a causal mask makes the later ones dearer.
+        for (int64_t b = task % parts_; b < group_size_ * blocks_; b += parts_) {
+          const int64_t query = b % blocks_ * width_;
+          attend(launch, buffers, length,
+                 {n, g * group_size_ + b / blocks_, query, std::min(width_, queries_ - query)});
+        }
+      }
+    });
+  }
+
+ private:
+  enum { kKeys, kValues, kQueries, kSums, kScores, kSide, kSideAcross, kBuffers };
+  using Buffers = T* [kBuffers];
+
+  // For each query, its largest score so far and the sum of its weights relative to that.
+  struct Running {
+    alignas(64) T largest[kLine], total[kLine];
+  };
+
+  void attend(const Launch& launch, const Buffers& buffers, int64_t length, Block block) const {
+    const auto [n, h, query, queries, _, __] = block;
+    const int64_t width = round_up(queries, kLanes<T>);
+    const int64_t end = this->reach(query + queries - 1, length),
+                  step = even_blocks(end, kMostKeys);
+    T *scores = buffers[kScores], *sums = buffers[kSums];
+    Base::pack_across(q_.matrix(launch, n, h, query), queries, depth_, this->scale(launch),
+                      buffers[kQueries]);
+    Running running;
+    std::fill_n(running.largest, kLine, kHidden<T>);
+    std::fill_n(running.total, kLine, 0);
+
+    bool started = false;
+    for (block.key = 0; block.key < end; block.key += step) {
+      block.keys = std::min(step, end - block.key);
+      if (this->has_addends() && !prepare_addends(launch, buffers, block)) continue;
+      small_gemm<T>(block.keys, width, depth_, {buffers[kKeys] + block.key * depth_, depth_},
+                    buffers[kQueries], kLine, scores, kLine);
+      if (this->has_addends()) add_addends(buffers, block.keys, width);
+      if (causal_) hide_future(scores, block, width, length);
+      for (int64_t i = 0; i < width; i += kLanes<T>) {
+        const V fading = weigh(scores + i, block.keys, running.largest + i, running.total + i);
+        if (started) rescale(sums + i, fading);
+      }
+      if (drops_) drop(launch, buffers, block, width);
+      small_gemm<T>(value_depth_, width, block.keys,
+                    {buffers[kValues] + block.key * value_depth_, 1, value_depth_}, scores, kLine,
+                    sums, kLine, {started ? sums : nullptr, kLine});
+      started = true;
+    }
+
+    if (!started) zero_row(sums, value_depth_ * kLine);
+    for (int64_t i = 0; i < width; i += kLanes<T>) {
+      const V total = load(running.total + i), inverse = total == 0 ? V{} : 1 / total;
+      store(running.total + i, inverse);
+      store(running.largest + i, total == 0 ? V{} : load(running.largest + i));
+      rescale(sums + i, inverse);
+    }
+    copy_matrix<T>(queries, value_depth_, {sums, 1, kLine}, out_.at(launch, n, h, query),
+                   out_.strides[2]);
+    T* __restrict stats = launch.get<T>(kStats) + 2 * ((n * heads_ + h) * queries_ + query);
+    for (int64_t i = 0; i < queries; ++i) {
+      stats[2 * i] = running.largest[i], stats[2 * i + 1] = running.total[i];
+    }
+  }
+
+  // Turns one vector's column of scores into weights. Gives the factor for the earlier weights.
+  static V weigh(T* column, int64_t keys, T* largest, T* total) {
+    auto larger = [](V a, V b) { return a > b ? a : b; };
+    const V before = load(largest);
+    V most[4] = {before, before, before, before};
+    int64_t j = 0;
+    for (; j + 4 <= keys; j += 4) {
+      TINYFLUX_UNROLL for (int c = 0; c < 4; ++c) {
+        most[c] = larger(most[c], load(column + (j + c) * kLine));
+      }
+    }
+    for (; j < keys; ++j) most[0] = larger(most[0], load(column + j * kLine));
+    const V now = larger(larger(most[0], most[1]), larger(most[2], most[3]));
+    const V shift = now == kHidden<T> ? V{} : now, fading = decay(before - shift);
+    V sum{};
+    for (j = 0; j < keys; ++j) {
+      const V weight = decay(load(column + j * kLine) - shift);
+      store(column + j * kLine, weight);
+      sum += weight;
+    }
+    store(largest, now);
+    store(total, load(total) * fading + sum);
+    return fading;
+  }
+
+  void rescale(T* column, V factor) const {
+    for (T* end = column + value_depth_ * kLine; column < end; column += kLine) {
+      store(column, load(column) * factor);
+    }
+  }
+
+  void hide_future(T* scores, const Block& block, int64_t width, int64_t length) const {
+    const int64_t lead = block.query + length - queries_ - block.key;
+    for (int64_t j = std::max<int64_t>(lead + 1, 0); j < block.keys; ++j) {
+      for (int64_t i = 0; i < width && i + lead < j; i += kLanes<T>) {
+        T* at = scores + j * kLine + i;
+        store(at, iota<T>() < T(j - lead - i) ? splat(kHidden<T>) : load(at));
+      }
+    }
+  }
+
+  // A padding mask, which is the same for every query, takes one row and no transposition.
+  bool prepare_addends(const Launch& launch, const Buffers& buffers, Block block) const {
+    if (!this->addends_vary_by_query()) block.queries = 1;
+    if (!this->fill_addends(launch, block, buffers[kSide], kMostKeys)) return false;
+    if (this->addends_vary_by_query()) turn_side(buffers, block);
+    return true;
+  }
+
+  void add_addends(const Buffers& buffers, int64_t keys, int64_t width) const {
+    const bool varies = this->addends_vary_by_query();
+    const T *row = buffers[kSide], *tile = buffers[kSideAcross];
+    T* scores = buffers[kScores];
+    for (int64_t j = 0; j < keys; ++j) {
+      if (!varies && row[j] == 0) continue;
+      for (int64_t at = j * kLine; at < j * kLine + width; at += kLanes<T>) {
+        store(scores + at, biased(load(scores + at), varies ? load(tile + at) : splat(row[j])));
+      }
+    }
+  }
+
+  void drop(const Launch& launch, const Buffers& buffers, const Block& block, int64_t width) const {
+    this->fill_dropout(launch, block, buffers[kSide], kMostKeys);
+    turn_side(buffers, block);
+    T *scores = buffers[kScores], *factors = buffers[kSideAcross];
+    for (int64_t row = 0; row < block.keys * kLine; row += kLine) {
+      for (int64_t at = row; at < row + width; at += kLanes<T>) {
+        store(scores + at, load(scores + at) * load(factors + at));
+      }
+    }
+  }
+
+  static void turn_side(const Buffers& buffers, const Block& block) {
+    Base::pack_across({buffers[kSide], kMostKeys}, block.queries, block.keys, 1,
+                      buffers[kSideAcross]);
+  }
+
+  const Heads<T> out_;
+  const int64_t width_, blocks_, parts_;
+  const Partition tasks_;
+  size_t starts_[kBuffers], worker_bytes_;
+};
+
+// For decoding. Keys and values are read in place, once for all the queries that share them.
+template <class T>
+class FewQueries final : public AttentionPlan<T> {
+  TINYFLUX_ATTENTION_MEMBERS;
+  using V = Vec<T>;
+
+ public:
+  explicit FewQueries(const Request& request)
+      : Base(request, kForwardInputs),
+        out_(request, kOut),
+        rows_(group_size_ * queries_),
+        stride_(round_up(keys_, kLanes<T>)),
+        threads_(request.threads) {
+    this->variant = "few queries";
+    this->template reserve<T>((rows_ + 1) * stride_ + rows_ * std::max(depth_, value_depth_));
+    worker_bytes_ = this->workspace;
+    this->workspace *= std::min<int64_t>(threads_, batch_ * groups_);
+  }
+
+  void run(const Launch& launch) const override {
+    // A cache that is nearly empty is not worth a second thread.
+    const int64_t cost = this->group_cost() * (this->length(launch, 0) + 1) / (keys_ + 1);
+    Partition(batch_ * groups_, 2 * cost, threads_)
+        .run([&](int64_t begin, int64_t end, int worker) {
+          T* buffer = Base::template scratch<T>(launch, worker * worker_bytes_);
+          for (int64_t task = begin; task < end; ++task) {
+            attend(launch, task / groups_, task % groups_, buffer);
+          }
+        });
+  }
+
+ private:
+  void attend(const Launch& launch, int64_t n, int64_t g, T* scores) const {
+    T *side = scores + rows_ * stride_, *packed = side + stride_;
+    const int64_t length = this->length(launch, n), first = g * group_size_;
+    for (int64_t h = 0; h < group_size_; ++h) {
+      copy_matrix(queries_, depth_, q_.matrix(launch, n, first + h), packed + h * queries_ * depth_,
+                  depth_);
+    }
+    dot_gemm<T>(rows_, length, depth_, packed, depth_, k_.at(launch, n, g), k_.strides[2], scores,
+                stride_, {.scale = this->scale(launch)});
+    for (int64_t r = 0; r < rows_; ++r) {
+      const int64_t query = r % queries_, seen = this->reach(query, length);
+      weigh(launch, {n, first + r / queries_, query, 1, 0, seen}, scores + r * stride_, side);
+      zero_row(scores + r * stride_ + seen, length - seen);
+    }
+    small_gemm<T>(rows_, value_depth_, length, {scores, stride_}, v_.at(launch, n, g),
+                  v_.strides[2], packed, value_depth_);
+    for (int64_t h = 0; h < group_size_; ++h) {
+      copy_matrix<T>(queries_, value_depth_, {packed + h * queries_ * value_depth_, value_depth_},
+                     out_.at(launch, n, first + h), out_.strides[2]);
+    }
+  }
+
+  // Turns one query's scores into its final weights.
+  void weigh(const Launch& launch, const Block& block, T* row, T* side) const {
+    const bool adds = this->has_addends(), drops = drops_;
+    if (adds) this->fill_addends(launch, block, side, 0);
+    V most = splat(kHidden<T>), sum{};
+    sweep<T>(block.keys, [&](auto at) {
+      V score = at.load(row);
+      if (adds) at.store(row, score = biased(score, at.load(side)));
+      score = at.inside(score, kHidden<T>);
+      most = score > most ? score : most;
+    });
+    const T largest = max_lanes(most), shift = largest == kHidden<T> ? 0 : largest;
+    sweep<T>(block.keys, [&](auto at) {
+      const V weight = at.inside(decay(at.load(row) - shift));
+      at.store(row, weight);
+      sum += weight;
+    });
+    const T total = sum_lanes(sum), inverse = total == 0 ? 0 : 1 / total;
+    if (drops) this->fill_dropout(launch, block, side, 0);
+    sweep<T>(block.keys, [=](auto at) {
+      at.store(row, at.load(row) * (drops ? at.load(side) * inverse : splat(inverse)));
+    });
+    T* stats = launch.get<T>(kStats) + 2 * ((block.n * heads_ + block.h) * queries_ + block.query);
+    stats[0] = shift, stats[1] = inverse;
+  }
+
+  const Heads<T> out_;
+  const int64_t rows_, stride_;
+  const int threads_;
+  size_t worker_bytes_;
+};
+
+}  // namespace
+
+PlanPtr plan_forward(const Request& request) {
+  const Operand& out = request[kOut];
+  const bool few = 2 * out.shape[2] * itemsize(out.dtype) < kVectorBytes || out.shape[2] == 1;
+  return few ? plan_for_float<FewQueries>(out.dtype, request)
+             : plan_for_float<Tiled>(out.dtype, request);
+}
+
+}  // namespace tinyflux::cpu::attention

@@ -1,0 +1,203 @@
+// What both passes of attention share: their inputs, and what masks and dropout do to a tile.
+#pragma once
+
+#include "cpu/math.h"
+#include "cpu/microkernel.h"
+#include "cpu/random.h"
+#include "cpu/transpose.h"
+
+namespace tinyflux::cpu::attention {
+
+// The inputs of either kernel, and where they start among its operands.
+enum { kQ, kK, kV, kMask, kBias, kLength, kState, kScale, kKeep, kInputs };
+inline constexpr int kForwardInputs = 2, kBackwardInputs = 4;
+
+PlanPtr plan_forward(const Request& request);
+PlanPtr plan_backward(const Request& request);
+
+// How many positions lie along the vectors of a tile, and so the stride of its rows.
+template <class T>
+inline constexpr int64_t kWidth = 256 / sizeof(T);
+
+template <class T>
+inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
+
+// The size of the equal blocks, of at most `most`, that `count` splits into.
+constexpr int64_t even_blocks(int64_t count, int64_t most) {
+  return count > 0 ? ceil_div(count, ceil_div(count, most)) : 1;
+}
+
+// exp(x) for x up to about 0. It is zero well before it would be subnormal, since every product
+// with a subnormal weight takes a microcode assist.
+template <class V>
+TINYFLUX_INLINE V decay(V x) {
+  constexpr Lane<V> negligible = sizeof(Lane<V>) == 4 ? -64 : -600;
+  detail::Exponential<V> e(x);
+  V power = detail::power_of_two(e.n);
+  return x < negligible ? V{} : power * e.fraction + power;
+}
+
+// A score with its bias. A hidden one stays hidden even if it is infinite or NaN.
+template <class V>
+TINYFLUX_INLINE V biased(V score, V addend) {
+  return addend == kHidden<Lane<V>> ? addend : score + addend;
+}
+
+// An operand with the axes (batch, head, row, column).
+template <class T>
+struct Heads {
+  Heads(const Request& request, int operand) : operand(operand) {
+    const Operand& x = request[operand];
+    for (int i = 0; i < x.ndim(); ++i) strides[i] = x.shape[i] == 1 ? 0 : x.strides[i];
+  }
+
+  int64_t offset(int64_t n, int64_t h, int64_t row = 0) const {
+    return n * strides[0] + h * strides[1] + row * strides[2];
+  }
+  T* at(const Launch& launch, int64_t n, int64_t h, int64_t row = 0) const {
+    return launch.get<T>(operand) + offset(n, h, row);
+  }
+  // One head from `row` on, for an operand whose columns are adjacent.
+  Matrix<T> matrix(const Launch& launch, int64_t n, int64_t h, int64_t row = 0) const {
+    return {at(launch, n, h, row), strides[2]};
+  }
+
+  int operand;
+  int64_t strides[4] = {};
+};
+
+// A rectangle of one head's scores.
+struct Block {
+  int64_t n, h, query, queries, key, keys;
+};
+
+template <class T>
+class AttentionPlan : public Plan {
+ protected:
+  AttentionPlan(const Request& request, int first)
+      : first_(first),
+        batch_(request[first + kQ].shape[0]),
+        heads_(request[first + kQ].shape[1]),
+        groups_(request[first + kK].shape[1]),
+        group_size_(heads_ / std::max<int64_t>(groups_, 1)),
+        queries_(request[first + kQ].shape[2]),
+        keys_(request[first + kK].shape[2]),
+        depth_(request[first + kQ].shape[3]),
+        value_depth_(request[first + kV].shape[3]),
+        causal_(request.integer("causal")),
+        masked_(request[first + kMask].present()),
+        has_bias_(request[first + kBias].present()),
+        drops_(request[first + kState].present()),
+        q_(request, first + kQ),
+        k_(request, first + kK),
+        v_(request, first + kV),
+        bias_(request, first + kBias),
+        mask_(request, first + kMask),
+        length_(request, first + kLength) {}
+
+  T scale(const Launch& launch) const { return launch.real(first_ + kScale); }
+
+  int64_t length(const Launch& launch, int64_t n) const {
+    if (!launch.data[first_ + kLength]) return keys_;
+    return std::clamp<int64_t>(*length_.at(launch, n, 0), 0, keys_);
+  }
+
+  // How many keys lie within the reach of a query.
+  int64_t reach(int64_t query, int64_t length) const {
+    return causal_ ? std::max<int64_t>(query + 1 + length - queries_, 0) : length;
+  }
+
+  // The work for one head of keys, in `Partition`'s units.
+  int64_t group_cost() const {
+    return keys_ * (depth_ + value_depth_ + 16) * (1 + group_size_ * queries_ / 8) + 256;
+  }
+
+  bool has_addends() const { return masked_ || has_bias_; }
+  bool addends_vary_by_query() const { return mask_.strides[2] || bias_.strides[2]; }
+
+  // Writes a row for each query: its bias or zero, and `kHidden` where the mask says so. Returns
+  // whether that leaves anything to see.
+  bool fill_addends(const Launch& launch, const Block& block, T* tile, int64_t stride) const {
+    const auto [n, h, query, queries, key, keys] = block;
+    Mask<Vec<T>> visible{};
+    for (int64_t i = 0; i < queries; ++i, tile += stride) {
+      if (has_bias_) {
+        const int64_t step = bias_.strides[3];
+        copy_matrix<T>(1, keys, {bias_.at(launch, n, h, query + i) + key * step, 0, step}, tile, 0);
+      } else {
+        zero_row(tile, keys);
+      }
+      const int64_t step = mask_.strides[3];
+      const uint8_t* allowed = masked_ ? mask_.at(launch, n, h, query + i) + key * step : nullptr;
+      for (int64_t j = 0; j < keys; j += kLanes<T>) {
+        const int64_t count = std::min<int64_t>(kLanes<T>, keys - j);
+        Vec<T> addend = load(tile + j, count);
+        if (allowed) addend = flags(allowed + j * step, step, count) ? addend : splat(kHidden<T>);
+        visible |= (addend != kHidden<T>)&(iota<T>() < T(count));
+        store(tile + j, addend);
+      }
+    }
+    return fold(visible, [](auto a, auto b) { return a | b; });
+  }
+
+  // Writes a row for each query: what dropout multiplies its weights by.
+  void fill_dropout(const Launch& launch, const Block& block, T* tile, int64_t stride) const {
+    constexpr int64_t piece = 256;
+    const double keep = launch.real(first_ + kKeep);
+    const uint32_t threshold = std::llround(keep * 0x1p31);
+    const T factor = keep ? 1 / keep : 0;
+    uint32_t words[piece + kWordsAtOnce];
+    for (int64_t i = 0; i < block.queries; ++i, tile += stride) {
+      const int64_t row = (block.n * heads_ + block.h) * queries_ + block.query + i;
+      for (int64_t j = 0; j < block.keys; j += piece) {
+        const int64_t first = row * keys_ + block.key + j, count = std::min(piece, block.keys - j);
+        random_words(launch.get<philox::Word>(first_ + kState), first / 4, first % 4 + count,
+                     words);
+        const uint32_t* bits = words + first % 4;
+        for (int64_t p = 0; p < count; ++p) tile[j + p] = bits[p] >> 1 < threshold ? factor : 0;
+      }
+      zero_row(tile + block.keys, -block.keys & (kLanes<T> - 1));
+    }
+  }
+
+  // to (depth, `kWidth`) = the transpose of `count` rows, padded with zeros to whole vectors.
+  static void pack_across(Matrix<T> rows, int64_t count, int64_t depth, T factor, T* to) {
+    constexpr int lanes = kLanes<T>;
+    for (int64_t i = 0; i < count; i += lanes) {
+      for (int64_t d = 0; d < depth; d += lanes) {
+        Vec<T> block[lanes];
+        load_transposed(rows.from(i, d).data, rows.row_stride, std::min<int64_t>(lanes, depth - d),
+                        std::min<int64_t>(lanes, count - i), block);
+        TINYFLUX_UNROLL for (int r = 0; r < lanes; ++r) {
+          if (d + r < depth) store(to + (d + r) * kWidth<T> + i, block[r] * factor);
+        }
+      }
+    }
+  }
+
+  const int first_;
+  const int64_t batch_, heads_, groups_, group_size_, queries_, keys_, depth_, value_depth_;
+  const bool causal_, masked_, has_bias_, drops_;
+  const Heads<T> q_, k_, v_, bias_;
+  const Heads<uint8_t> mask_;
+  const Heads<int64_t> length_;
+
+ private:
+  TINYFLUX_INLINE static Mask<Vec<T>> flags(const uint8_t* from, int64_t step, int64_t count) {
+    Vec<uint8_t, kLanes<T>> bytes{};
+    if (step == 1 && count == kLanes<T>) {
+      std::memcpy(&bytes, from, sizeof bytes);
+    } else {
+      for (int i = 0; i < kLanes<T> && i < count; ++i) bytes[i] = from[i * step];
+    }
+    return __builtin_convertvector(bytes, Mask<Vec<T>>) != 0;
+  }
+};
+
+// The members that a plan inherits, which a template has to name before it can use them.
+#define TINYFLUX_ATTENTION_MEMBERS                                                                 \
+  using Base = AttentionPlan<T>;                                                                   \
+  using Base::batch_, Base::heads_, Base::groups_, Base::group_size_, Base::queries_, Base::keys_, \
+      Base::depth_, Base::value_depth_, Base::causal_, Base::drops_, Base::q_, Base::k_, Base::v_
+
+}  // namespace tinyflux::cpu::attention
