@@ -20,100 +20,9 @@ from tinyflux.core.tensor import Tensor
 from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import load, loadmodel, save
 from tinyflux.io.limits import CheckpointError
-from tinyflux.ops import methods, random
-from tinyflux.ops.arithmetic import (
-    absolute,
-    add,
-    copysign,
-    divide,
-    floor_divide,
-    fmod,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    nextafter,
-    positive,
-    power,
-    reciprocal,
-    remainder,
-    sign,
-    square,
-    subtract,
-)
-from tinyflux.ops.conversion import asarray, ascontiguousarray, astype, copy, tensor
-from tinyflux.ops.creation import (
-    arange,
-    empty,
-    empty_like,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from tinyflux.ops.joining import concatenate, stack
-from tinyflux.ops.logic import (
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    equal,
-    greater,
-    greater_equal,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    left_shift,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    not_equal,
-    right_shift,
-    where,
-)
-from tinyflux.ops.products import matmul
-from tinyflux.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
-from tinyflux.ops.transcendental import (
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    cos,
-    cosh,
-    erf,
-    exp,
-    expm1,
-    hypot,
-    log,
-    log1p,
-    log2,
-    log10,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-)
-from tinyflux.ops.views import (
-    broadcast_to,
-    diagonal,
-    expand_dims,
-    flip,
-    moveaxis,
-    ravel,
-    reshape,
-    squeeze,
-    swapaxes,
-    transpose,
-)
+from tinyflux.ops import inspection as _inspection
+from tinyflux.ops import linalg, methods, random
+from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
 from tinyflux.transforms.checking import check_gradients
@@ -132,3 +41,5 @@ from tinyflux.tree.mapping import destructure, fmap, parameters, state, stop_gra
 from tinyflux.tree.modes import automode, freeze, testmode, thaw, trainmode
 
 __version__ = "0.1.0"
+__array_api_version__ = _inspection.API_VERSIONS[-1]
+__array_namespace_info__ = _inspection.NamespaceInfo

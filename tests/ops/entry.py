@@ -98,6 +98,11 @@ def program(name, body, *inputs, dtypes=DTYPES, reads_values=False):
     return Entry(name, function, reference, inputs, dtypes, False, True, reads_values)
 
 
+def each(names, *args, **options):
+    """The same entry for several functions."""
+    return [op(name, *args, **options) for name in names.split()]
+
+
 def _inputs(value):
     if isinstance(value, list):
         return [spec for item in value for spec in _inputs(item)]
@@ -113,7 +118,8 @@ def _bound(function, args, options):
                 return [fill(item) for item in value]
             return next(remaining) if isinstance(value, Input) else value
 
-        return function(*map(fill, args), **{k: fill(v) for k, v in options.items()}, **more)
+        positional = fill(list(args))
+        return function(*positional, **{k: fill(v) for k, v in options.items()}, **more)
 
     return call
 
@@ -124,7 +130,7 @@ def results(value):
 
 
 def assert_close(actual, expected, tolerance=None):
-    """Compares results, as tensors or arrays: floats to the precision of `actual`, others exactly."""
+    """Compares tensors or arrays: floats to the precision of `actual`, and others exactly."""
     for got, wanted in zip(results(actual), results(expected), strict=True):
         got, wanted = (x.numpy() if type(x) is fx.Tensor else np.asarray(x) for x in (got, wanted))
         assert got.shape == wanted.shape

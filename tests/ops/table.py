@@ -13,32 +13,27 @@ To hold another way of running ops to the eager CPU's results:
 
 import collections
 import dataclasses
+import importlib
+from pathlib import Path
 
 import numpy as np
 
 import tinyflux as fx
-from tests.ops import (
-    table_convolution,
-    table_elementwise,
-    table_products,
-    table_reductions,
-    table_shapes,
-)
 from tests.ops.entry import FLOATS, Entry, assert_close, results
 
 __all__ = ["DIFFERENTIABLE", "TABLE", "Entry", "assert_close", "results", "scalar"]
 
 
-def _numbered(*families):
+def _entries():
+    """Those of every table_*.py beside this file."""
     counts = collections.Counter()
-    for entry in (entry for family in families for entry in family.ENTRIES):
-        counts[entry.name] += 1
-        yield dataclasses.replace(entry, id=f"{entry.name}-{counts[entry.name]}")
+    for path in sorted(Path(__file__).parent.glob("table_*.py")):
+        for entry in importlib.import_module(f"tests.ops.{path.stem}").ENTRIES:
+            counts[entry.name] += 1
+            yield dataclasses.replace(entry, id=f"{entry.name}-{counts[entry.name]}")
 
 
-TABLE = list(
-    _numbered(table_elementwise, table_reductions, table_shapes, table_products, table_convolution)
-)
+TABLE = list(_entries())
 
 DIFFERENTIABLE = [
     entry

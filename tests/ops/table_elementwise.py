@@ -6,17 +6,14 @@ import operator
 import numpy as np
 
 import tinyflux as fx
-from tests.ops.entry import DTYPES, FLOATS, INTEGERS, NUMBERS, Input, mask, op, program
+from tests.ops.entry import DTYPES, FLOATS, INTEGERS, NUMBERS, Input, each, mask, op, program
 
 BITS = (*INTEGERS, fx.bool)
+WIDE = (fx.float64, fx.float32, *INTEGERS)
 X, ROW, COLUMN = Input(3, 19), Input(19), Input(3, 1)
 POSITIVE, UNIT = Input(3, 19, low=1.1), Input(3, 19, low=-0.9, high=0.9)
 DIVISOR = Input(19, low=-3, high=3, then=lambda x: x + np.sign(x))
 COUNT = Input(19, low=0)
-
-
-def each(names, *args, **options):
-    return [op(name, *args, **options) for name in names.split()]
 
 
 def erf(x):
@@ -34,8 +31,8 @@ def infix(name, *inputs, dtypes=NUMBERS):
 
 
 ENTRIES = [
-    *each("absolute isnan isinf isfinite logical_not", X),
-    *each("negative positive sign square", X, dtypes=NUMBERS),
+    *each("absolute square isnan isinf isfinite logical_not", X),
+    *each("negative positive sign", X, dtypes=NUMBERS),
     *each("exp expm1 sin cos arctan sinh cosh tanh arcsinh", X),
     *each("sqrt log log1p log2 log10 arccosh", POSITIVE),
     *each("tan arcsin arccos arctanh", UNIT),
@@ -59,6 +56,16 @@ ENTRIES = [
     op("invert", X, dtypes=BITS),
     op("where", mask(3, 19), COLUMN, ROW),
     op("where", mask(19), X, 0),
+    op("where", mask(3, 4), reads_values=True),
+    *each("floor ceil trunc rint signbit exp2 real imag conjugate", X),
+    *[op("round", Input(3, 19, low=-99, high=99), n, dtypes=WIDE) for n in (0, 1, -1)],
+    op("clip", X, ROW, COLUMN),
+    op("clip", X, -1, 2),
+    op("clip", X, None, ROW),
+    op("clip", X, ROW, None),
+    op("logaddexp", X, ROW),
+    op("isclose", X, ROW, 0.25, 1),
+    op("divmod", X, DIVISOR, dtypes=NUMBERS),
     *[infix(name, X, ROW) for name in ("add", "sub", "mul")],
     *[infix(name, X, DIVISOR) for name in ("floordiv", "mod")],
     *[infix(name, X, COUNT, dtypes=INTEGERS) for name in ("and", "or", "xor", "lshift", "rshift")],

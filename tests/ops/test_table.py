@@ -179,16 +179,32 @@ def test_float32_gradients(entry):
     assert_close(actual, gradients(scalar(entry), wide), tolerance=1e-4)
 
 
-# These take no array, or give no values; test_creation.py and test_protocols.py cover them.
-NOT_IN_THE_TABLE = {"arange", "empty", "empty_like", "full", "ones", "zeros"}
+@over([entry for entry in TABLE if entry.dispatches])
+def test_numpy_dispatches_to_the_op(entry):
+    """An active tensor cannot be left to NumPy, so this raises unless the call reached tinyflux."""
+    inputs = entry.tensors(entry.dtypes[0])
+    (_, outputs), _ = fx.withgradient(lambda *xs: (0.0, entry.reference(*xs)), *inputs)
+    assert {type(y) for y in results(outputs)} == {fx.Tensor}
+    assert_close(outputs, entry.function(*inputs))
+
+
+# These take no array, or give no values; test_semantics.py and test_protocols.py cover them.
+NOT_IN_THE_TABLE = {
+    *("arange", "empty", "empty_like", "eye", "full", "ones", "zeros", "from_dlpack", "allclose"),
+    *("broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"),
+}
 
 
 def test_every_public_op_has_an_entry():
     public = {
         name: value
         for name, value in vars(fx).items()
-        if callable(value) and value.__module__.startswith("tinyflux.ops.")
+        if callable(value)
+        and value.__module__.startswith("tinyflux.ops.")
+        and not isinstance(value, type)
     }
+    public |= {f"linalg.{name}": getattr(fx.linalg, name) for name in fx.linalg.__all__}
+    del public["linalg.LinAlgError"]
     covered = {entry.name for entry in TABLE} | NOT_IN_THE_TABLE
     functions = {id(public[name]) for name in covered if name in public}
     assert {"add", "sum", "matmul"} <= public.keys()

@@ -1,16 +1,20 @@
 """Elementwise arithmetic, rounding and comparison of sizes."""
 
+from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
+
 from tinyflux.core import dtypes
+from tinyflux.core.copying import cast, zeros_like
 from tinyflux.core.dtypes import DType
 from tinyflux.core.elementwise import PARTIALS, same
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
-from tinyflux.ops.conversion import operands
-from tinyflux.ops.logic import equal, isnan
+from tinyflux.ops.conversion import asarray, operands, store, tensors
+from tinyflux.ops.logic import equal, isinf, isnan
 from tinyflux.ops.transcendental import log, sqrt
-from tinyflux.ops.ufunc import Ufunc, elementwise, floating, fuse, numeric, select
+from tinyflux.ops.ufunc import Ufunc, counting, elementwise, floating, fuse, numeric, select
 
 
 def _quotient(dtype: DType) -> tuple[DType, DType]:
@@ -36,17 +40,16 @@ copysign = elementwise(
     floating,
     "The size of `a` with the sign of `b`.",
 )
-nextafter = elementwise(
-    "nextafter", [1, 0], floating, "The float next to `a` in the direction of `b`."
-)
+_nextafter = elementwise("nextafter", [1, 0], floating)
+chain = elementwise("chain", PARTIALS["chain"], floating, "`a * b`, but zero if either is.")
 
 _divide = elementwise("divide", [lambda b: 1 / b, lambda a, b: -(a / b) / b], _quotient)
-floor_divide = elementwise("floor_divide", [0, 0], doc="`a // b`")
+floor_divide = elementwise("floor_divide", [0, 0], counting, "`a // b`")
 remainder = elementwise(
-    "remainder", [1, lambda a, b: -floor_divide(a, b)], doc="`a % b`, with the sign of `b`."
+    "remainder", [1, lambda a, b: -floor_divide(a, b)], counting, "`a % b`, with the sign of `b`."
 )
 fmod = elementwise(
-    "fmod", [1, lambda a, b, y: (y - a) / b], doc="The remainder that has the sign of `a`."
+    "fmod", [1, lambda a, b, y: (y - a) / b], counting, "The remainder that has the sign of `a`."
 )
 
 _EXTREMES = [lambda a, b, y: _share(a, b, y), lambda a, b, y: _share(b, a, y)]
@@ -59,10 +62,11 @@ _power = elementwise(
         lambda a, b: Expr("chain", b, a ** (b - 1)),
         lambda a, y: Expr("chain", y, log(select(equal(a, 0), 1, a))),
     ],
+    counting,
 )
 
 
-@fuse(same)
+@fuse(counting)
 def square(x: Expr) -> Expr:
     """`x * x`"""
     return x * x
@@ -99,3 +103,116 @@ def power(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> T
         if keeps_dtype and (special := _COMMON_POWERS.get(b)):
             return special(a, out=out, **options)
     return _power(a, b, out=out, **options)
+
+
+@fuse()
+def _step_towards(a: Expr, b: Expr, relative: Expr, least: Expr, most: Expr) -> Expr:
+    step = sign(b - a) * maximum(abs(a) * relative, least)
+    return select(equal(a, b), b, select(isinf(a), sign(a) * most, a + step))
+
+
+def nextafter(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+    """The float next to `a` in the direction of `b`."""
+    a, b = tensors((a, b))
+    dtype = _nextafter.result_type((a, b))
+    if dtype not in dtypes.HALVES:
+        return _nextafter(a, b, out=out, **options)
+    # Kernels compute in float32. A step of just over half the spacing rounds to the neighbour.
+    info = ml_dtypes.finfo(dtype)
+    eps, least, most = float(info.eps), float(info.smallest_subnormal), float(info.max)
+    return _step_towards(cast(a, dtype), b, eps / 2 * (1 + eps), least, most, out=out, **options)
+
+
+def divmod(a: TensorLike, b: TensorLike, /) -> tuple[Tensor, Tensor]:
+    """`(a // b, a % b)`"""
+    return floor_divide(a, b), remainder(a, b)
+
+
+@fuse(same)
+def _at_least(x: Expr, low: Expr) -> Expr:
+    return select(x >= low, x, maximum(x, low))
+
+
+@fuse(same)
+def _at_most(x: Expr, high: Expr) -> Expr:
+    return select(x <= high, x, minimum(x, high))
+
+
+@fuse(same)
+def _clip(x: Expr, low: Expr, high: Expr) -> Expr:
+    return _at_most(_at_least(x, low), high)
+
+
+def clip(
+    x: TensorLike, /, min: TensorLike = None, max: TensorLike = None, out: Any = None
+) -> Tensor:
+    """`x` limited to a range. An element that lies on a bound keeps its whole gradient."""
+    x = asarray(x)
+    if x.dtype.kind in "iu":  # A bound that the dtype cannot reach is no bound.
+        info = ml_dtypes.iinfo(x.dtype)
+        min = None if type(min) is int and min <= info.min else min
+        max = None if type(max) is int and max >= info.max else max
+    if min is None:
+        return _unchanged(x, out=out) if max is None else _at_most(x, max, out=out)
+    return _at_least(x, min, out=out) if max is None else _clip(x, min, max, out=out)
+
+
+@fuse(same)
+def _unchanged(x: Expr) -> Expr:
+    return x
+
+
+def _rounding(name: str, doc: str) -> Callable[..., Tensor]:
+    of_floats = elementwise(name, [0], floating)
+
+    def function(x: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+        if type(x) is not Expr and not (x := asarray(x))._is_float:
+            return _unchanged(x, out=out, **options)
+        return of_floats(x, out=out, **options)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{doc} Integers keep their dtype."
+    return function
+
+
+floor = _rounding("floor", "The largest whole number that is at most `x`.")
+ceil = _rounding("ceil", "The smallest whole number that is at least `x`.")
+trunc = _rounding("trunc", "The nearest whole number towards zero.")
+rint = elementwise("rint", [0], floating, "The nearest whole number, or the even one of two.")
+
+
+@fuse()
+def _round_fraction(x: Expr, scale: Expr) -> Expr:
+    return select(isinf(x * scale), x, rint(x * scale) / scale)
+
+
+@fuse()
+def _round_to_multiple(x: Expr, unit: Expr) -> Expr:
+    return rint(x / unit) * unit
+
+
+def round(x: TensorLike, /, decimals: int = 0, out: Any = None) -> Tensor:
+    """Rounds to a number of decimal places, which may be negative. Halves go to the even side."""
+    x = asarray(x)
+    if decimals < 0:
+        rounded = _round_to_multiple(x if x._is_float else cast(x, dtypes.float64), 10.0**-decimals)
+        return store("round", cast(rounded, x.dtype), out)
+    if not x._is_float:
+        return _unchanged(x, out=out)
+    return _round_fraction(x, 10.0**decimals, out=out) if decimals else rint(x, out=out)
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """`x` itself: every dtype is real."""
+    return asarray(x)
+
+
+def imag(x: TensorLike, /) -> Tensor:
+    """Zeros: every dtype is real."""
+    return zeros_like(asarray(x))
+
+
+@fuse(counting)
+def conjugate(x: Expr) -> Expr:
+    """A copy: every dtype is real."""
+    return x

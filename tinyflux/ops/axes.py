@@ -4,13 +4,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from numpy.exceptions import AxisError
+
 from tinyflux.core.tensor import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-class AxisError(ValueError, IndexError):
-    """An axis that the tensor does not have. As in NumPy, it is both kinds of error."""
+def is_sequence(value: Any) -> bool:
+    """Whether this is several values, in a sequence or an array, rather than one."""
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def one_axis(name: str, axis: int, ndim: int) -> int:
@@ -27,11 +30,11 @@ def one_axis(name: str, axis: int, ndim: int) -> int:
     return axis + ndim if axis < 0 else axis
 
 
-def many_axes(name: str, axes: Axes, ndim: int) -> tuple[int, ...]:
+def many_axes(name: str, axes: Any, ndim: int) -> tuple[int, ...]:
     """Distinct axes counted from the front, in the order given. None means all."""
     if axes is None:
         return tuple(range(ndim))
-    if not isinstance(axes, Sequence):
+    if type(axes) is int or not is_sequence(axes):
         return (one_axis(name, axes, ndim),)
     result = tuple([one_axis(name, axis, ndim) for axis in axes])
     if len(set(result)) < len(result):
@@ -43,4 +46,4 @@ def as_shape(shape: Any) -> Shape:
     """A size, or a sequence of sizes, as a tuple."""
     if type(shape) is tuple:
         return shape
-    return tuple(shape) if isinstance(shape, Sequence) or getattr(shape, "ndim", 0) else (shape,)
+    return tuple(shape) if is_sequence(shape) else (shape,)

@@ -9,7 +9,7 @@ from tinyflux import _C
 from tinyflux.backend.discovery import resolve_device
 from tinyflux.core import copying, dtypes, host
 from tinyflux.core.dtypes import DTypeLike
-from tinyflux.core.op import Derivative, Op, apply, require_constant
+from tinyflux.core.op import Derivative, Op, apply, is_active, require_constant
 from tinyflux.core.tensor import Operand, Tensor, TensorLike
 
 NUMBERS = (float, int, bool)
@@ -66,12 +66,34 @@ def operand(x: TensorLike) -> Operand:
 def operands(values: Sequence[TensorLike]) -> tuple[Any, ...]:
     """Each value as an `operand`. Host data goes to the device of the tensors beside it."""
     device = next((x.device for x in values if type(x) is Tensor), None)
-    return tuple(
-        [
-            x if type(x) is Tensor or type(x) in NUMBERS else asarray(x, device=device)
-            for x in values
-        ]
-    )
+
+    def convert(x: TensorLike) -> Tensor:
+        result = asarray(x, device=device)
+        rounded = isinstance(x, list | tuple) and result.dtype == dtypes.float32
+        if rounded and any(getattr(other, "dtype", None) is dtypes.float64 for other in values):
+            return asarray(x, dtypes.float64, device=device)
+        return result
+
+    return tuple([x if type(x) is Tensor or type(x) in NUMBERS else convert(x) for x in values])
+
+
+def tensors(values: Sequence[TensorLike]) -> list[Tensor]:
+    """As `operands`, but numbers too become tensors, of the dtype that they would combine in."""
+    values = operands(values)
+    if all(type(x) is Tensor for x in values):
+        return list(values)
+    device = next((x.device for x in values if type(x) is Tensor), None)
+    dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in values))
+    return [x if type(x) is Tensor else asarray(x, dtype, device=device) for x in values]
+
+
+def check_fits(name: str, number: int, dtype: dtypes.DType) -> None:
+    """Raises, as NumPy does, if a Python integer would wrap around in `dtype`."""
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        raise OverflowError(
+            f"{name}: the Python integer {number} is out of bounds for {dtype}. Convert the tensor "
+            "to a wider dtype with .astype."
+        )
 
 
 def _holds_tensors(data: Sequence[Any]) -> bool:
@@ -175,15 +197,27 @@ def to_array(x: Tensor, dtype: DTypeLike = None, copy: bool | None = None) -> ho
     return np.asarray(host.download(x), dtype)
 
 
-def check_out(name: str, out: object, dtype: dtypes.DType) -> Tensor:
+def as_target(name: str, array: host.NDArray, sources: Sequence[object]) -> Tensor:
+    """A tensor through which to write a function of `sources` into a NumPy array."""
+    if any(map(is_active, sources)):
+        raise TypeError(
+            f"{name} would lose a gradient by writing into a NumPy array. Make that buffer a "
+            "tensor, with fx.zeros, np.zeros_like(x) or np.zeros(shape, like=x)."
+        )
+    return asarray(array, copy=False if array.size else None)
+
+
+def check_out(name: str, out: object, dtype: dtypes.DType, sources: Sequence[object]) -> Tensor:
     """`out` as a tensor, if a result of `dtype` can be stored in it without changing kind."""
     if isinstance(out, tuple) and len(out) == 1:
         out = out[0]
     if isinstance(out, np.ndarray):
-        out = asarray(out, copy=False if out.size else None)
+        out = as_target(name, out, sources)
     if not isinstance(out, Tensor):
         raise TypeError(f"{name}: out must be a tensor, but got {type(out).__name__}.")
-    if not out._is_float and (dtype in dtypes.FLOATS or (out.dtype == dtypes.bool != dtype)):
+    if not out._is_float and (
+        dtype in dtypes.FLOATS or not np.can_cast(dtype, out.dtype, "same_kind")
+    ):
         raise TypeError(
             f"{name}: cannot store a {dtype} result in a tensor of {out.dtype}. Make that tensor "
             f"{dtype}, or convert the result with .astype."
@@ -195,7 +229,7 @@ def store(name: str, result: Tensor, out: object) -> Tensor:
     """`result`, or `out` holding it: the `out=` of a function that computes into a new tensor."""
     if out is None:
         return result
-    target = check_out(name, out, result.dtype)
+    target = check_out(name, out, result.dtype, (result,))
     if target.shape != result.shape:
         raise ValueError(
             f"{name}: the result has shape {result.shape}, but out has {target.shape}."

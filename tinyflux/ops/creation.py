@@ -1,5 +1,6 @@
 """New tensors. Unless told otherwise they are float32, and on the CPU."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,22 @@ import numpy as np
 from tinyflux import _C
 from tinyflux.backend.discovery import resolve_device
 from tinyflux.core import dtypes
-from tinyflux.core.copying import assign
+from tinyflux.core.copying import assign, cast
 from tinyflux.core.dtypes import DTypeLike
+from tinyflux.core.op import is_active
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.axes import as_shape
-from tinyflux.ops.conversion import asarray, operand, tensor, to_device
+from tinyflux.ops.conversion import (
+    asarray,
+    check_fits,
+    item,
+    operand,
+    operands,
+    tensor,
+    tensors,
+    to_device,
+)
+from tinyflux.ops.views import diagonal, moveaxis
 
 
 def empty(shape: Any, dtype: DTypeLike = None, *, device: str | None = None) -> Tensor:
@@ -79,6 +91,8 @@ def full_like(
 
 
 def _filled(target: Tensor, value: Any) -> Tensor:
+    if type(value) is int:
+        check_fits("full", value, target.dtype)
     return assign(target, to_device(value, target.device) if isinstance(value, Tensor) else value)
 
 
@@ -95,7 +109,57 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step cannot be zero.")
     bounds: list[Any] = [0, start, step] if stop is None else [start, stop, step]
-    values = np.arange(*(np.asarray(bound).item() for bound in bounds))
+    values = np.arange(*(item(bound) if type(bound) is Tensor else bound for bound in bounds))
     if dtype is None and values.dtype.kind == "f":
         dtype = dtypes.float32
-    return tensor(values, dtype, device)
+    if not any(map(is_active, bounds[::2])):
+        return tensor(values, dtype, device)
+    first, spacing = tensors(bounds[::2])
+    return asarray(first + spacing * arange(len(values), device=first.device), dtype, device=device)
+
+
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike = None,
+    axis: int = 0,
+    *,
+    device: str | None = None,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too."""
+    if operator.index(num) < 0:
+        raise ValueError(f"linspace: the number of values cannot be negative, but got {num}.")
+    ends = operands((start, stop))
+    if dtype is None:
+        dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in ends), float)
+    device = device or next((x.device for x in ends if type(x) is Tensor), None)
+    first, last = (asarray(x, dtypes.float64, device=device) for x in (start, stop))
+    intervals = num - 1 if endpoint else num
+    step = (last - first) / max(intervals, 1)
+    counts = arange(num, device=device)[(..., *[None] * step.ndim)]
+    values = counts * step + first
+    if endpoint and num > 1:
+        values[-1] = last
+    if (dtype := dtypes.as_dtype(dtype)) not in dtypes.FLOATS:
+        values //= 1
+    values = moveaxis(cast(values, dtype), 0, axis)
+    return (values, step if intervals > 0 else step * np.nan) if retstep else values
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: DTypeLike = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
+    """A matrix with ones on the diagonal `k` places above the main one, and zeros elsewhere."""
+    result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype, device=device)
+    assign(diagonal(result, k), 1)
+    return result

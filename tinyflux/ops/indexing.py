@@ -1,6 +1,7 @@
 """`x[key]` and `x[key] = value`, by NumPy's rules."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from tinyflux.core import dtypes, host
 from tinyflux.core.copying import assign, cast, copy
 from tinyflux.core.scatter import gather, scatter
 from tinyflux.core.tensor import Operand, Shape, Tensor, TensorLike
-from tinyflux.ops.conversion import NUMBERS, asarray, to_device
+from tinyflux.ops import ufunc
+from tinyflux.ops.conversion import NUMBERS, asarray, check_fits, check_out, operands, to_device
 from tinyflux.ops.views import moveaxis
 
 
@@ -61,19 +63,69 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 
 def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
-    if type(value) is not Tensor and type(value) not in NUMBERS:
-        value = asarray(value, x.dtype, device=x.device)
+    if type(value) is not Tensor:
+        value = _assignable(value, x)
     view = x._index(key)
     if view is None:
         key = _converted(key, x.device)
         if (view := x._index(key)) is None:
-            return select(x, key).write(value)
+            return _write_selection(x, key, value)
     if type(value) is Tensor:
         if value._id == view._id and value._mirrors(view) and not view._readonly:
             return  # Python ends `x[key] += y` by assigning the view to itself.
         if value.ndim > view.ndim:
             value = _fitted(value, view.shape)
     assign(view, value)
+
+
+def _assignable(value: TensorLike, x: Tensor) -> Operand:
+    if type(value) is int and not x._is_float:
+        check_fits("assignment", value, x.dtype)
+    return value if type(value) in NUMBERS else asarray(value, x.dtype, device=x.device)
+
+
+def _write_selection(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
+    mask = key[0]
+    is_mask = len(key) == 1 and mask.dtype == dtypes.bool and mask.shape == x.shape[: mask.ndim]
+    if not is_mask or getattr(value, "ndim", 0):
+        return select(x, key).write(value)
+    # One value under a mask needs no positions, so nothing depends on how many there are.
+    mask = to_device(mask, x.device)[(..., *[None] * (x.ndim - mask.ndim))]
+    ufunc.select(mask, assign(_C.empty((), x.dtype, x.device), value), x, out=x)
+
+
+def add_at(x: Tensor, key: Any, value: TensorLike) -> None:
+    """`x[key] += value`, with every repeat of an index counted."""
+    _, value = operands((x, value))
+    check_out("add.at", x, dtypes.promote(x.dtype, getattr(value, "dtype", type(value))), ())
+    key = _converted(key, x.device)
+    if (view := x._index(key)) is None:
+        select(x, key).write(value, accumulate=True)
+    else:
+        view += value
+
+
+class Flat:
+    """What `x.flat` is."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __len__(self) -> int:
+        return self._x.size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._x.reshape(-1))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return copy(self._x.reshape(-1)[key])
+
+    def __setitem__(self, key: Any, value: TensorLike) -> None:
+        x = self._x
+        if (vector := x._reshape((-1,))) is not None:
+            vector[key] = value
+        else:
+            x[np.unravel_index(np.arange(x.size)[key], x.shape)] = value
 
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
@@ -93,12 +145,12 @@ def _converted(key: Any, device: str) -> tuple[Any, ...]:
         if isinstance(item, np.integer):
             item = operator.index(item)
         if not (type(item) in (int, slice) or item is None or item is ...):
-            item = _index_tensor(item, device)
+            item = index_tensor(item, device)
         items.append(item)
     return tuple(items)
 
 
-def _index_tensor(item: Any, device: str) -> Tensor:
+def index_tensor(item: Any, device: str) -> Tensor:
     if isinstance(item, np.ndarray) and item.dtype.kind == "u":
         item = item.astype(dtypes.int64)
     if isinstance(item, list | tuple | range) and not len(item):

@@ -9,17 +9,15 @@ from tinyflux.core.copying import assign
 from tinyflux.core.dtypes import DTypeLike
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.axes import one_axis
-from tinyflux.ops.conversion import asarray, operands, store
-from tinyflux.ops.views import expand_dims, ravel
+from tinyflux.ops.conversion import store, tensors
+from tinyflux.ops.views import along, expand_dims, ravel
 
 
 def _parts(name: str, arrays: Iterable[TensorLike]) -> list[Tensor]:
-    values = operands(list(arrays))
-    if not values:
+    parts = tensors(list(arrays))
+    if not parts:
         raise ValueError(f"{name} needs at least one tensor.")
-    device = next((x.device for x in values if isinstance(x, Tensor)), None)
-    dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in values))
-    return [x if isinstance(x, Tensor) else asarray(x, dtype, device=device) for x in values]
+    return parts
 
 
 def concatenate(
@@ -40,7 +38,8 @@ def concatenate(
     for x in parts:
         if x.ndim != first.ndim or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
             raise ValueError(
-                f"concatenate: shapes must agree except on axis {axis}, but got {first.shape} and {x.shape}."
+                f"concatenate: shapes must agree except on axis {axis}, but got {first.shape} "
+                f"and {x.shape}."
             )
     dtype = dtypes.promote(*{x.dtype for x in parts}) if dtype is None else dtypes.as_dtype(dtype)
     shape = (*before, sum(x.shape[axis] for x in parts), *after)
@@ -48,7 +47,7 @@ def concatenate(
     start = 0
     for x in parts:
         end = start + x.shape[axis]
-        assign(result[(*[slice(None)] * axis, slice(start, end))], x)
+        assign(along(result, axis, slice(start, end)), x)
         start = end
     return store("concatenate", result, out)
 
@@ -58,8 +57,21 @@ def stack(
 ) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     parts = _parts("stack", arrays)
-    if other := next((x.shape for x in parts if x.shape != parts[0].shape), None):
+    other = next((x.shape for x in parts if x.shape != parts[0].shape), None)
+    if other is not None:
         raise ValueError(
             f"stack: tensors must have one shape, but got {parts[0].shape} and {other}."
         )
     return concatenate([expand_dims(x, axis) for x in parts], axis, out, dtype=dtype)
+
+
+def hstack(arrays: Iterable[TensorLike], /, *, dtype: DTypeLike = None) -> Tensor:
+    """Joins vectors end to end, and other tensors along their second axis."""
+    parts = [x if x.ndim else x[None] for x in _parts("hstack", arrays)]
+    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+
+
+def vstack(arrays: Iterable[TensorLike], /, *, dtype: DTypeLike = None) -> Tensor:
+    """Joins tensors along their first axis. A vector counts as one row."""
+    parts = [x[(*[None] * (2 - x.ndim), ...)] for x in _parts("vstack", arrays)]
+    return concatenate(parts, dtype=dtype)

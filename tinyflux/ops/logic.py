@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from tinyflux.core import dtypes
+from tinyflux.core.dtypes import DType
 from tinyflux.core.op import apply
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray, operands
-from tinyflux.ops.ufunc import elementwise, fuse, integral, predicate, select
+from tinyflux.ops.ufunc import counting, elementwise, fuse, integral, predicate, select
 
 equal = elementwise("equal", [0, 0], predicate, "`a == b`")
 not_equal = elementwise("not_equal", [0, 0], predicate, "`a != b`")
@@ -18,8 +19,14 @@ less_equal = elementwise("less_equal", [0, 0], predicate, "`a <= b`")
 bitwise_and = elementwise("bitwise_and", [0, 0], integral, "`a & b`")
 bitwise_or = elementwise("bitwise_or", [0, 0], integral, "`a | b`")
 bitwise_xor = elementwise("bitwise_xor", [0, 0], integral, "`a ^ b`")
-left_shift = elementwise("left_shift", [0, 0], integral, "`a << b`")
-right_shift = elementwise("right_shift", [0, 0], integral, "`a >> b`")
+
+
+def _shifting(dtype: DType) -> tuple[DType, DType]:
+    return counting(integral(dtype)[0])
+
+
+left_shift = elementwise("left_shift", [0, 0], _shifting, "`a << b`")
+right_shift = elementwise("right_shift", [0, 0], _shifting, "`a >> b`")
 
 
 @fuse(predicate)
@@ -76,6 +83,25 @@ def isinf(x: Expr) -> Expr:
     return equal(abs(x), math.inf)
 
 
+@fuse(lambda dtype: predicate(dtypes.floating(dtype)))
+def signbit(x: Expr) -> Expr:
+    """Whether the sign bit is set, as it is for -0.0."""
+    return Expr("copysign", 1, x) < 0
+
+
+@fuse(lambda dtype: predicate(dtypes.floating(dtype)))
+def _isclose(a: Expr, b: Expr, rtol: Expr, atol: Expr, equal_nan: Expr) -> Expr:
+    near = (abs(a - b) <= atol + rtol * abs(b)) * isfinite(b)
+    return near + equal(a, b) + equal_nan * isnan(a) * isnan(b)
+
+
+def isclose(
+    a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Whether `|a - b| <= atol + rtol * |b|`."""
+    return _isclose(a, b, rtol, atol, equal_nan)
+
+
 @fuse(integral)
 def _invert(x: Expr) -> Expr:
     return bitwise_xor(x, -1)
@@ -96,4 +122,4 @@ def where(condition: TensorLike, a: TensorLike, b: TensorLike, /) -> Any:
         return select(condition, a, b)
     condition, a, b = operands((condition, a, b))
     mask = asarray(condition, dtypes.bool) if isinstance(condition, Tensor) else bool(condition)
-    return apply(select, (mask, a, b))
+    return apply(select, select.checked((mask, a, b)))

@@ -1,7 +1,9 @@
 """Attaches operators, methods and protocols to Tensor. core/tensor.pyi declares them."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,24 @@ import numpy as np
 from tinyflux.core import host
 from tinyflux.core.op import apply, require_constant
 from tinyflux.core.tensor import Shape, Tensor
-from tinyflux.ops import arithmetic, conversion, indexing, logic, products, reductions, views
+from tinyflux.ops import (
+    arithmetic,
+    arranging,
+    contractions,
+    conversion,
+    dispatch,
+    dlpack,
+    indexing,
+    inspection,
+    logic,
+    products,
+    reductions,
+    scans,
+    selection,
+    sorting,
+    statistics,
+    views,
+)
 from tinyflux.ops.ufunc import READY, Ufunc
 
 _ARRAY_LIKE = (Tensor, float, int, np.ndarray, np.generic, list, tuple, range)
@@ -20,16 +39,22 @@ def _attach(**members: object) -> None:
         setattr(Tensor, name, member)
 
 
-def _operator(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _operator(function: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
     def general(a: Tensor, b: Any) -> Tensor:
         return function(a, b) if isinstance(b, _ARRAY_LIKE) else NotImplemented
 
     if not isinstance(function, Ufunc):
         return general
-    return lambda a, b: apply(function, (a, b)) if type(b) in READY else general(a, b)
+
+    def direct(a: Tensor, b: Any) -> Tensor:
+        if type(b) in READY or (type(b) is int and a._is_float):
+            return apply(function, (a, b))
+        return general(a, b)
+
+    return direct
 
 
-def _reflected(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _reflected(function: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
     return lambda b, a: function(a, b) if isinstance(a, _ARRAY_LIKE) else NotImplemented
 
 
@@ -64,6 +89,8 @@ _attach(
     __le__=_operator(logic.less_equal),
     __gt__=_operator(logic.greater),
     __ge__=_operator(logic.greater_equal),
+    __divmod__=_operator(arithmetic.divmod),
+    __rdivmod__=_reflected(arithmetic.divmod),
     __hash__=None,
     __neg__=lambda x: apply(arithmetic.negative, (x,)),
     __pos__=lambda x: apply(arithmetic.positive, (x,)),
@@ -108,6 +135,14 @@ def _format(x: Tensor, spec: str) -> str:
     return format(conversion.item(x), spec) if spec else str(x)
 
 
+def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
+    if api_version not in (None, *inspection.API_VERSIONS):
+        raise ValueError(
+            f"the Array API versions are {', '.join(inspection.API_VERSIONS)}, not {api_version!r}."
+        )
+    return sys.modules[Tensor.__module__]
+
+
 _attach(
     __len__=_length,
     __iter__=_iterate,
@@ -115,12 +150,18 @@ _attach(
     __bool__=lambda x: bool(conversion.item(x)),
     __int__=lambda x: int(conversion.item(x)),
     __float__=_to_float,
+    __complex__=lambda x: complex(_to_float(x)),
+    __round__=lambda x, digits=None: round(conversion.item(x), digits),
     __index__=_to_index,
     __repr__=_represent,
     __str__=lambda x: str(host.download(x)),
     __format__=_format,
     __array__=conversion.to_array,
-    __array_priority__=100,
+    __array_ufunc__=dispatch.array_ufunc,
+    __array_function__=dispatch.array_function,
+    __array_namespace__=_namespace,
+    __dlpack__=dlpack.to_dlpack,
+    __dlpack_device__=dlpack.dlpack_device,
     __copy__=conversion.copy,
 )
 
@@ -135,24 +176,38 @@ def _strides(x: Tensor) -> Shape:
     return tuple(stride * x.dtype.itemsize for stride in x._strides)
 
 
+def _sort_in_place(x: Tensor, axis: int = -1) -> None:
+    """Sorts along `axis`, in place."""
+    x[...] = sorting.sort(x, axis)
+
+
 _attach(
+    flat=property(indexing.Flat, doc="Indexes the elements as if they were a row-major vector."),
+    real=property(arithmetic.real),
+    imag=property(arithmetic.imag),
     T=property(views.transpose, doc="A view with the axes reversed."),
     strides=property(_strides),
     itemsize=property(lambda x: x.dtype.itemsize, doc="The bytes in one element."),
     nbytes=property(lambda x: x.size * x.dtype.itemsize, doc="The bytes in all the elements."),
-    item=conversion.item,
+    item=lambda x, *index: conversion.item(
+        (x.flat if len(index) == 1 else x)[_spread(index)] if index else x
+    ),
     numpy=host.download,
     tolist=lambda x: host.download(x).tolist(),
     copy=lambda x, order="C": conversion.copy(x, order),
     astype=conversion.astype,
     to=conversion.to_device,
+    to_device=lambda x, device, stream=None: conversion.to_device(x, device),
+    tobytes=lambda x: host.download(x).tobytes(),
     fill=lambda x, value: indexing.setitem(x, ..., value),
-    reshape=lambda x, *shape, copy=None: views.reshape(x, _spread(shape), copy=copy),
+    reshape=lambda x, *shape, order="C", copy=None: views.reshape(
+        x, _spread(shape), order, copy=copy
+    ),
     transpose=lambda x, *axes: views.transpose(x, _spread(axes) if axes else None),
     swapaxes=views.swapaxes,
     squeeze=views.squeeze,
     ravel=views.ravel,
-    flatten=lambda x: views.reshape(x, -1, copy=True),
+    flatten=lambda x, order="C": views.reshape(x, -1, order, copy=True),
     diagonal=views.diagonal,
     sum=reductions.sum,
     prod=reductions.prod,
@@ -163,4 +218,20 @@ _attach(
     all=reductions.all,
     argmax=reductions.argmax,
     argmin=reductions.argmin,
+    var=statistics.var,
+    std=statistics.std,
+    cumsum=scans.cumsum,
+    cumprod=scans.cumprod,
+    clip=arithmetic.clip,
+    round=arithmetic.round,
+    conj=arithmetic.real,
+    conjugate=arithmetic.real,
+    dot=contractions.dot,
+    trace=contractions.trace,
+    repeat=arranging.repeat,
+    take=selection.take,
+    nonzero=selection.nonzero,
+    sort=_sort_in_place,
+    argsort=sorting.argsort,
+    searchsorted=sorting.searchsorted,
 )

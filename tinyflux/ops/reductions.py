@@ -3,24 +3,25 @@
 import builtins
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from tinyflux import _C
 from tinyflux.core import dtypes
-from tinyflux.core.copying import cast
+from tinyflux.core.copying import cast, evaluate
 from tinyflux.core.dtypes import DType, DTypeLike
-from tinyflux.core.elementwise import SumTo, identity, same
+from tinyflux.core.elementwise import Elementwise, SumTo, identity, same
 from tinyflux.core.op import Derivative, Op, apply, is_active
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Shape, Tensor, TensorLike
+from tinyflux.ops.arithmetic import maximum, minimum
 from tinyflux.ops.axes import Axes, many_axes, one_axis
 from tinyflux.ops.conversion import asarray, store
-from tinyflux.ops.creation import arange
+from tinyflux.ops.creation import arange, full
 from tinyflux.ops.joining import concatenate
-from tinyflux.ops.logic import equal, isnan, logical_not, logical_or
+from tinyflux.ops.logic import equal, isclose, isnan, logical_not, logical_or, not_equal
 from tinyflux.ops.ufunc import fuse, predicate, select
-from tinyflux.ops.views import moveaxis, ravel, reshape
+from tinyflux.ops.views import broadcast_shapes, moveaxis, ravel, reshape
 
 
 def reduced_shapes(name: str, shape: Shape, axis: Axes) -> tuple[Shape, Shape]:
@@ -37,11 +38,61 @@ def sum_to(x: Tensor, shape: Shape, dtype: DType | None = None) -> Tensor:
     return apply(SumTo(shape, x.dtype if dtype is None else dtype), (x,))
 
 
-def _total_type(x: Tensor, dtype: DTypeLike) -> tuple[Tensor, DType]:
+class _SumOf(Op):
+    def __init__(self, term: Elementwise, shape: Shape, dtype: DType) -> None:
+        self.name, self.term, self.shape, self.dtype = term.name, term, shape, dtype
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        return self.term.reduce("sum", args, _C.empty(self.shape, self.dtype, args[0].device))
+
+    def saves(self, active: tuple[bool, ...]) -> Container[int]:
+        return range(len(active)) if self._reads_terms(active) else self.term.saves(active)
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        args = tuple(values[:-1])
+        terms = apply(self.term, args) if self._reads_terms(active) else None
+        shape = broadcast_shapes(*(getattr(x, "shape", ()) for x in args))
+        return self.term.pullback(dy._broadcast(shape), (*args, terms), active)
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        args = tuple(values[:-1])
+        terms = apply(self.term, args)
+        tangent = evaluate(self.term.pushforward(tangents, (*args, terms)), terms)
+        return sum_to(tangent, self.shape, self.dtype)
+
+    def _reads_terms(self, active: tuple[bool, ...]) -> bool:
+        return len(active) in self.term.saves(active)
+
+
+def sum_of(term: Elementwise, args: tuple[Any, ...], shape: Shape, dtype: DType) -> Tensor:
+    """`sum_to(term(*args), shape, dtype)`, without storing the terms. `args[0]` is a tensor."""
+    return apply(_SumOf(term, shape, dtype), args)
+
+
+def total_type(x: Tensor, dtype: DTypeLike) -> tuple[Tensor, DType]:
+    """What to add or multiply up for NumPy's `dtype=`, and the dtype of the result."""
     if dtype is None:
         return x, x.dtype if x._is_float else dtypes.int64
     dtype = dtypes.as_dtype(dtype)
-    return x if dtype in dtypes.FLOATS else cast(x, dtype), dtype
+    return x if dtype in dtypes.FLOATS and x._is_float else cast(x, dtype), dtype
+
+
+def masked(x: Tensor, where: TensorLike, neutral: TensorLike) -> Tensor:
+    """`x` with `neutral` in place of the elements that a reduction's `where=` leaves out."""
+    if where is True:
+        return x
+    mask = asarray(where, dtypes.bool, device=x.device)._broadcast(x.shape)
+    return select(mask, x, full((), neutral, x.dtype, device=x.device))
+
+
+def count_terms(x: Tensor, kept: Shape, where: TensorLike) -> Any:
+    """How many elements go into each result: a number, or under a mask a tensor."""
+    if where is True:
+        return math.prod([n for n, k in zip(x.shape, kept, strict=True) if k == 1])
+    mask = asarray(where, dtypes.bool, device=x.device)._broadcast(x.shape)
+    return sum_to(mask, kept, dtypes.widened(x.dtype) if x._is_float else dtypes.float64)
 
 
 def sum(
@@ -51,14 +102,19 @@ def sum(
     dtype: DTypeLike = None,
     out: Any = None,
     keepdims: bool = False,
+    initial: TensorLike = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """The sum over `axis`, or over all axes. Integers and booleans are summed as int64."""
-    x, dtype = _total_type(asarray(x), dtype)
+    x, dtype = total_type(masked(asarray(x), where, 0), dtype)
     if axis is None and not keepdims:
-        return store("sum", sum_to(x, (), dtype), out)
-    kept, dropped = reduced_shapes("sum", x.shape, axis)
-    total = sum_to(x, kept, dtype)
-    return store("sum", total if keepdims else reshape(total, dropped), out)
+        total = sum_to(x, (), dtype)
+    else:
+        kept, dropped = reduced_shapes("sum", x.shape, axis)
+        total = reshape(sum_to(x, kept, dtype), kept if keepdims else dropped)
+    if initial is not None:
+        total += full((), initial, dtype, device=x.device)
+    return store("sum", total, out)
 
 
 def mean(
@@ -68,15 +124,18 @@ def mean(
     dtype: DTypeLike = None,
     out: Any = None,
     keepdims: bool = False,
+    *,
+    where: TensorLike = True,
 ) -> Tensor:
     """The mean over `axis`, or over all axes. That of integers or booleans is float64."""
     x = asarray(x)
     if dtype is None:
         dtype = x.dtype if x._is_float else dtypes.float64
     dtype = dtypes.as_dtype(dtype)
-    count = math.prod([x.shape[i] for i in many_axes("mean", axis, x.ndim)])
-    total = sum(x, axis, dtypes.widened(dtype), keepdims=keepdims)
-    return store("mean", cast(total / count, dtype), out)
+    kept, dropped = reduced_shapes("mean", x.shape, axis)
+    total = sum_to(masked(x, where, 0), kept, dtypes.widened(dtype))
+    result = cast(total / count_terms(x, kept, where), dtype)
+    return store("mean", reshape(result, kept if keepdims else dropped), out)
 
 
 @fuse(predicate)
@@ -120,24 +179,48 @@ class _Extreme(_Fold):
         return _attains.reduce("sum", (x, y), _C.empty_like(y, dtypes.widened(y.dtype)))
 
 
-def _extreme(name: str, x: Tensor, axis: Axes, out: Any, keepdims: bool) -> Tensor:
+def _extreme(
+    name: str, x: Tensor, axis: Axes, keepdims: bool, initial: Any = None, where: Any = True
+) -> Tensor:
     kept, dropped = reduced_shapes(name, x.shape, axis)
-    if builtins.any(n == 0 and k == 1 for n, k in zip(x.shape, kept, strict=True)):
-        raise ValueError(
-            f"{name}: there is no element to take along an empty axis of shape {x.shape}."
-        )
-    result = apply(_Extreme(name, kept, x.dtype), (x,))
-    return store(name, result if keepdims else reshape(result, dropped), out)
+    shape = kept if keepdims else dropped
+    is_empty = builtins.any(n == 0 and k == 1 for n, k in zip(x.shape, kept, strict=True))
+    if initial is None:
+        if is_empty or where is not True:
+            cause = f"along an empty axis of shape {x.shape}" if is_empty else "under a mask"
+            raise ValueError(f"{name}: there may be no element to take {cause}. Give initial=.")
+        return reshape(apply(_Extreme(name, kept, x.dtype), (x,)), shape)
+    start = full(shape, initial, x.dtype, device=x.device)
+    if is_empty:
+        return start
+    result = _extreme(name, masked(x, where, initial), axis, keepdims)
+    return (maximum if name == "max" else minimum)(result, start)
 
 
-def max(x: TensorLike, /, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Tensor:
-    """The largest element, or NaN if there is one. Elements that tie share the gradient equally."""
-    return _extreme("max", asarray(x), axis, out, keepdims)
+def max(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: TensorLike = None,
+    where: TensorLike = True,
+) -> Tensor:
+    """The largest element, or NaN if there is one. Ties share the gradient equally."""
+    return store("max", _extreme("max", asarray(x), axis, keepdims, initial, where), out)
 
 
-def min(x: TensorLike, /, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Tensor:
-    """The smallest element, or NaN if there is one. Elements that tie share the gradient equally."""
-    return _extreme("min", asarray(x), axis, out, keepdims)
+def min(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: TensorLike = None,
+    where: TensorLike = True,
+) -> Tensor:
+    """The smallest element, or NaN if there is one. Ties share the gradient equally."""
+    return store("min", _extreme("min", asarray(x), axis, keepdims, initial, where), out)
 
 
 @fuse(same)
@@ -148,7 +231,9 @@ def _position_if_attains(x: Expr, extreme: Expr, position: Expr, end: Expr) -> E
 def _first_extreme(name: str, x: Tensor, axis: int | None, out: Any, keepdims: bool) -> Tensor:
     kept, dropped = reduced_shapes(f"arg{name}", x.shape, axis)
     rows = ravel(x) if axis is None else moveaxis(x, one_axis(f"arg{name}", axis, x.ndim), -1)
-    extreme, length = _extreme(name, rows, -1, None, True), rows.shape[-1]
+    if not (length := rows.shape[-1]):
+        raise ValueError(f"arg{name}: there is no element along an empty axis of shape {x.shape}.")
+    extreme = _Fold(name, (*rows.shape[:-1], 1), x.dtype).run((rows,), None)
     exact = dtypes.float32 if rows.dtype == dtypes.float32 and length <= 2**24 else dtypes.int64
     args = rows, extreme, arange(length, dtype=exact, device=x.device), length
     first = _position_if_attains.reduce(
@@ -178,9 +263,11 @@ def prod(
     dtype: DTypeLike = None,
     out: Any = None,
     keepdims: bool = False,
+    initial: TensorLike = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """The product over `axis`, or over all axes. Its derivatives are exact at zeros too."""
-    x, dtype = _total_type(asarray(x), dtype)
+    x, dtype = total_type(masked(asarray(x), where, 1), dtype)
     kept, dropped = reduced_shapes("prod", x.shape, axis)
     if is_active(x) and x.size:
         result = cast(
@@ -189,6 +276,8 @@ def prod(
         )
     else:
         result = apply(_Product("prod", kept, dtype), (x,))
+    if initial is not None:
+        result = result * full((), initial, dtype, device=x.device)
     return store("prod", reshape(result, kept if keepdims else dropped), out)
 
 
@@ -217,11 +306,44 @@ def _product_of_pairs(x: Tensor, axes: Sequence[int]) -> Tensor:
     return rows
 
 
-def any(x: TensorLike, /, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Tensor:
+def count_nonzero(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements along `axis`, or in all, are not zero."""
+    x = asarray(x)
+    kept, dropped = reduced_shapes("count_nonzero", x.shape, axis)
+    counts = not_equal.reduce("sum", (x, 0), _C.empty(kept, dtypes.int64, x.device))
+    return reshape(counts, kept if keepdims else dropped)
+
+
+def any(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
+) -> Tensor:
     """Whether any element along `axis`, or at all, is nonzero."""
-    return store("any", sum(asarray(x, dtypes.bool), axis, keepdims=keepdims) > 0, out)
+    return store(
+        "any", count_nonzero(masked(asarray(x), where, 0), axis, keepdims=keepdims) > 0, out
+    )
 
 
-def all(x: TensorLike, /, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Tensor:
+def all(
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: TensorLike = True,
+) -> Tensor:
     """Whether every element along `axis`, or at all, is nonzero."""
-    return store("all", sum(logical_not(x), axis, keepdims=keepdims) == 0, out)
+    return store("all", logical_not(any(logical_not(x), axis, None, keepdims, where=where)), out)
+
+
+def allclose(
+    a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(all(isclose(a, b, rtol, atol, equal_nan)))

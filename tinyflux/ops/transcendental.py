@@ -4,7 +4,8 @@ import math
 
 from tinyflux.core.elementwise import Partial
 from tinyflux.core.program import Expr
-from tinyflux.ops.ufunc import Ufunc, elementwise, floating
+from tinyflux.ops.logic import equal, isinf
+from tinyflux.ops.ufunc import Ufunc, elementwise, floating, fuse, select
 
 
 def _real(name: str, doc: str, *partials: Partial) -> Ufunc:
@@ -58,3 +59,16 @@ normal_pdf = _real("normal_pdf", "The standard normal density.", lambda a, y: -a
 def _ratio(a: Expr, b: Expr) -> Expr:
     """`a / b`, and zero where `a` is: the derivative that is taken at the origin."""
     return Expr("chain", a, 1 / b)
+
+
+@fuse()
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    high, low = select(a > b, a, b), select(a > b, b, a)
+    return select(equal(a, b) * isinf(a), a, high + log1p(exp(low - high)))
+
+
+@fuse()
+def exp2(x: Expr) -> Expr:
+    """`2 ** x`"""
+    return 2**x

@@ -11,9 +11,10 @@ from tinyflux.core.elementwise import PARTIALS, Elementwise, Partial, Typing, sa
 from tinyflux.core.op import apply
 from tinyflux.core.program import Expr, as_expr, inputs, substitute
 from tinyflux.core.tensor import Tensor
-from tinyflux.ops.conversion import NUMBERS, asarray, check_out, operands
+from tinyflux.ops.conversion import asarray, check_fits, check_out, operands, tensors
 
-READY = frozenset((Tensor, *NUMBERS))
+READY = frozenset((Tensor, float, bool))
+"""The operands that need neither converting nor checking."""
 
 
 def floating(dtype: DType) -> tuple[DType, DType]:
@@ -38,6 +39,11 @@ def numeric(dtype: DType) -> tuple[DType, DType]:
     if dtype == dtypes.bool:
         raise TypeError("takes numbers, but got booleans. Use ~ or ^, or convert with .astype.")
     return same(dtype)
+
+
+def counting(dtype: DType) -> tuple[DType, DType]:
+    """Booleans count as int8."""
+    return same(dtypes.int8 if dtype == dtypes.bool else dtype)
 
 
 class Ufunc(Elementwise):
@@ -70,25 +76,32 @@ class Ufunc(Elementwise):
                 raise TypeError(f"{self.name} takes {self.arity} operands, but got {len(args)}.")
             args, out = args[:-1], args[-1]
         for x in args:
-            if type(x) not in READY:
-                if any(type(x) is Expr for x in args):
+            if type(x) not in READY and not (type(x) is int and 0 <= x < 128):
+                if Expr in map(type, args):
                     return substitute(
                         self.expr, dict(zip(inputs(self.arity), map(as_expr, args), strict=True))
                     )
-                args = operands(args)
+                args = self.checked(operands(args))
                 break
         if dtype is not None:
-            args = tuple([asarray(x, dtype) for x in args])
+            args = tuple([asarray(x, dtype) for x in tensors(args)])
         if out is None:
             if where is True:
                 return apply(self, args)
             out = copying.zeros_like(apply(self, args))
         elif type(out) is not Tensor or not out._is_float:
-            out = check_out(self.name, out, self.result_type(args))
+            out = check_out(self.name, out, self.result_type(args), args)
         if where is True:
             return apply(self, args, out)
         mask = asarray(where, dtypes.bool, device=out.device)
         return apply(select, (mask, apply(self, args), out), out)
+
+    def checked(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The operands, if their Python integers fit the dtype of the result."""
+        for x in args:
+            if type(x) is int and not 0 <= x < 128:
+                check_fits(self.name, x, self.result_type(args))
+        return args
 
 
 _BY_NAME: dict[str, Ufunc] = {}

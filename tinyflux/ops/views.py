@@ -1,17 +1,27 @@
 """Rearranging a tensor's axes. These give views, which record nothing, wherever NumPy does."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux import _C
+from tinyflux.core.tensor import Shape, Tensor, TensorLike
 from tinyflux.ops import conversion
-from tinyflux.ops.axes import Axes, as_shape, many_axes, one_axis
+from tinyflux.ops.axes import Axes, as_shape, is_sequence, many_axes, one_axis
 from tinyflux.ops.conversion import asarray
 
 
-def reshape(x: TensorLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """The same elements in row-major order under a new shape, in which one size may be -1."""
+def reshape(x: TensorLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    """The same elements under a new shape, in which one size may be -1.
+
+    They are counted with the last index changing fastest, or with the order "F" the first.
+    """
     x, shape = asarray(x), as_shape(shape)
+    if order != "C":
+        if order != "F":
+            raise ValueError(f"reshape takes the order 'C' or 'F', but got {order!r}.")
+        return transpose(reshape(transpose(x), shape[::-1], copy=copy))
     view = x._reshape(shape)
     if view is not None and not copy:
         return view
@@ -20,9 +30,14 @@ def reshape(x: TensorLike, /, shape: Any, *, copy: bool | None = None) -> Tensor
     return reshape(conversion.copy(x, "C"), shape)
 
 
-def ravel(x: TensorLike) -> Tensor:
-    """The elements as a contiguous vector, which is a view if `x` is row-major."""
-    return reshape(conversion.ascontiguousarray(x), -1)
+def ravel(x: TensorLike, /, order: str = "C") -> Tensor:
+    """The elements as a contiguous vector, which is a view if they already lie in that order."""
+    return conversion.ascontiguousarray(reshape(x, -1, order))
+
+
+def matrix_transpose(x: TensorLike, /) -> Tensor:
+    """A view with the last two axes exchanged."""
+    return asarray(x).mT
 
 
 def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
@@ -60,7 +75,7 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes) -> Tensor:
 def expand_dims(x: TensorLike, /, axis: int | Sequence[int] = 0) -> Tensor:
     """A view with axes of size 1 at the given positions of the result."""
     x = asarray(x)
-    ndim = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    ndim = x.ndim + len(as_shape(axis))
     added = many_axes("expand_dims", axis, ndim)
     return x[(*(None if i in added else slice(None) for i in range(ndim)), ...)]
 
@@ -84,6 +99,81 @@ def flip(x: TensorLike, /, axis: Axes = None) -> Tensor:
 def broadcast_to(x: TensorLike, /, shape: Any) -> Tensor:
     """A read-only view that repeats `x` to fill `shape`."""
     return asarray(x)._broadcast(as_shape(shape))
+
+
+def broadcast_shapes(*shapes: Any) -> Shape:
+    """The shape that all of these broadcast to."""
+    result = _C.broadcast_shapes(*map(as_shape, shapes))
+    if result is None:
+        raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast.")
+    return result
+
+
+def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
+    """Each tensor at the shape that they all broadcast to; as a read-only view, if it is smaller."""
+    parts = conversion.tensors(arrays)
+    shape = broadcast_shapes(*(x.shape for x in parts))
+    return tuple(x if x.shape == shape else x._broadcast(shape) for x in parts)
+
+
+def along(x: Tensor, axis: int, key: int | slice) -> Tensor:
+    """The view that indexes only `axis`, which is counted from the front."""
+    return x[(*[slice(None)] * axis, key, ...)]
+
+
+def unstack(x: TensorLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The views at each position along `axis`."""
+    x = asarray(x)
+    axis = one_axis("unstack", axis, x.ndim)
+    return tuple(along(x, axis, i) for i in range(x.shape[axis]))
+
+
+def array_split(x: TensorLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Views of the pieces between the given indices; or of that many, the first ones longer."""
+    x = asarray(x)
+    axis = one_axis("split", axis, x.ndim)
+    if is_sequence(indices_or_sections):
+        cuts = [0, *indices_or_sections, None]
+    elif (count := operator.index(indices_or_sections)) > 0:
+        size, longer = divmod(x.shape[axis], count)
+        cuts = [i * size + min(i, longer) for i in range(count + 1)]
+    else:
+        raise ValueError(f"split: the number of pieces must be positive, but got {count}.")
+    return [along(x, axis, slice(*ends)) for ends in itertools.pairwise(cuts)]
+
+
+def split(x: TensorLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Views of the pieces between the given indices, or of that many equal pieces."""
+    pieces = array_split(x, indices_or_sections, axis)
+    if not is_sequence(indices_or_sections) and pieces[0].shape != pieces[-1].shape:
+        raise ValueError(
+            f"split: axis {axis} of shape {asarray(x).shape} does not divide into {len(pieces)} "
+            "equal pieces. Give the indices to cut at, or use array_split."
+        )
+    return pieces
+
+
+def sliding_window_view(x: TensorLike, /, window_shape: Any, axis: Axes = None) -> Tensor:
+    """A read-only view of every window. The axes within a window come last.
+
+    >>> sliding_window_view([1, 2, 3, 4], 3).tolist()
+    [[1, 2, 3], [2, 3, 4]]
+    """
+    x, window = asarray(x), as_shape(window_shape)
+    given = range(x.ndim) if axis is None else as_shape(axis)
+    axes = [one_axis("sliding_window_view", i, x.ndim) for i in given]
+    shape = list(x.shape)
+    for i, size in zip(axes, window, strict=False):
+        shape[i] -= size - 1
+    if len(axes) != len(window) or any(shape[i] < 1 for i in axes):
+        raise ValueError(
+            f"sliding_window_view: a window of {window} does not fit axes {tuple(axes)} of shape "
+            f"{x.shape}. Give one size for each axis, at most its length."
+        )
+    if min(window, default=0) < 0:
+        raise ValueError(f"sliding_window_view: sizes cannot be negative, but got {window}.")
+    strides = (*x._strides, *(x._strides[i] for i in axes))
+    return x._storage.view((*shape, *window), strides, x._offset, True)
 
 
 def diagonal(x: TensorLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
