@@ -26,6 +26,8 @@ from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
 from tinyflux.transforms.checking import check_gradients
+from tinyflux.transforms.custom import primitive
+from tinyflux.transforms.debugging import detect_nan
 from tinyflux.transforms.enzyme import (
     Forward,
     ForwardWithPrimal,

@@ -1,4 +1,4 @@
-"""Every way of differentiating, on random programs of views and writes, against their NumPy twins."""
+"""Every way of differentiating, on random programs of views and writes, against NumPy twins."""
 
 import functools
 

@@ -44,7 +44,7 @@ def whole(storage: _C.Storage) -> Tensor:
 
 
 def deliver(derivative: Derivative, target: Tensor, accumulate: bool) -> None:
-    """Writes or adds a derivative to `target`, summing over any axes that it was broadcast along."""
+    """Writes or adds a derivative to `target`, summing over the axes it was broadcast along."""
     if isinstance(derivative, Tensor):
         identity.deliver((derivative,), target, accumulate)
     elif derivative is not None:

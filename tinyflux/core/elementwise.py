@@ -34,7 +34,7 @@ PARTIALS: dict[str, Sequence[Partial]] = {
     "less": [0, 0],
     "equal": [0, 0],
 }
-"""By operator. These are the ones that differentiation itself emits; `tinyflux.ops` has the rest."""
+"""By operator. These are what differentiation itself emits; `tinyflux.ops` has the rest."""
 
 _ZERO = as_expr(0)
 
@@ -231,7 +231,7 @@ identity = Elementwise("copy", inputs(1)[0], 1)
 
 
 class SumTo(Op):
-    """Sums over the axes along which `shape` would have to broadcast: the adjoint of broadcasting."""
+    """Sums over the axes along which `shape` would have to broadcast: broadcasting's adjoint."""
 
     name = "sum"
 

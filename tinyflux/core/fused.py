@@ -5,7 +5,7 @@ from typing import Any
 
 from tinyflux.core.copying import copy
 from tinyflux.core.launch import Declined
-from tinyflux.core.op import Derivative, Op, Wrapped, apply, as_tuple, innermost
+from tinyflux.core.op import Derivative, Op, Wrapped, apply, as_tuple, innermost, levels
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tape import Tape
 
@@ -27,8 +27,10 @@ class Fused(Op):
     def __call__(self, *args: Any) -> Any:
         op: Op = self
         level = innermost()
+        while level is not None and not level.differentiates:
+            level = level.outer
         if level is not None:
-            if type(level) is not Tape or level.outer is not None:
+            if type(level) is not Tape or level.nested:
                 if level.sees(args):
                     return self.plain(*args)
             elif level.reusable:
@@ -54,7 +56,7 @@ class _KeepingArguments(Wrapped):
     def pullback(
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
     ) -> Sequence[Derivative]:
-        if innermost() is None:
+        if not any(level.differentiates for level in levels()):
             return self.op.pullback(dy, values, active)
         args = [copy(x) if wanted else x for wanted, x in zip(active, values, strict=False)]
         with Tape() as tape:

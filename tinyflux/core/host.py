@@ -63,7 +63,7 @@ class _Interface:
     """The base of an array over a tensor's memory."""
 
     def __init__(self, x: Tensor, export: Export | None) -> None:
-        self.storage, self.export = x._storage, export
+        self.tensor, self.export = x, export
         size = x.dtype.itemsize
         self.__array_interface__ = {
             "version": 3,
@@ -80,7 +80,7 @@ def _alias(x: Tensor, export: Export | None) -> NDArray:
 
 def export(x: Tensor) -> NDArray:
     """An array over the memory of a CPU tensor."""
-    array = _alias(x, Export(x._storage))
+    array = _alias(x, None if x._readonly else Export(x._storage))
     known_memory.add(x._storage)
     note_read(x)
     return array

@@ -8,13 +8,13 @@ what was written, and the reverse pass never changes a user's tensor.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tinyflux import _C
 from tinyflux.core.copying import assign, copy
 from tinyflux.core.launch import duplicate
-from tinyflux.core.op import innermost, seen_from
+from tinyflux.core.op import Level, innermost, seen_from
 from tinyflux.core.scatter import Axes, gather, scatter
 from tinyflux.core.tensor import Place, Tensor
 
@@ -72,26 +72,41 @@ class Journal:
 Saved: TypeAlias = tuple[Tensor, Journal, int]
 """A view, its journal, and how long the log was when the view was saved."""
 
+Restore: TypeAlias = Callable[[Saved], Tensor]
 
-def save(x: Tensor, nested: bool) -> Saved:
-    """Keeps the present values of `x` for a `Rewind` to give back."""
+
+def save(x: Tensor, outer: Level | None, apart: bool = False) -> Saved:
+    """Keeps the present values of `x` for a `Rewind` to give back; with `apart`, in a copy.
+
+    `outer` is the level that will differentiate the rule that reads them, if one will.
+    """
     storage = x._storage
-    if storage.aliases:  # Another library could write to it unannounced.
-        x = copy(x)
+    if apart or storage.aliases:  # Another library could write to it unannounced.
+        with seen_from(outer):
+            x = copy(x)
         storage = x._storage
     begin, end = x._span
     reference = storage.journal
     if reference is None or (journal := reference()) is None:
         journal = Journal(begin, end)
-        storage.journal = weakref.ref(journal)
+        own = weakref.ref(journal)
+        if storage.journal is not reference:  # Another thread has just made one.
+            return save(x, outer)
+        storage.journal = own
     elif begin < end:
         if begin < journal.begin:
             journal.begin = begin
         if end > journal.end:
             journal.end = end
-    if nested:
+    if outer is not None:
         journal.nested = True
     return x, journal, len(journal.log)
+
+
+def restore_for_good(saved: Saved, restore: Restore) -> Tensor:
+    """The saved values, in memory that restoring others does not change."""
+    _, journal, position = saved
+    return restore(saved) if position == len(journal.log) else copy(restore(saved))
 
 
 class Rewind:

@@ -41,6 +41,10 @@ class Op:
     """Whether the op changes only some elements of `out`. Its pullback then gets the shadow of
     `out` itself as `dy`, and must zero what the op overwrote."""
 
+    opaque = False
+    """Whether the op and its rules are the user's code. It then never runs a second time, and the
+    values that its pullback receives are never reused for others."""
+
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Any:
         """Launches kernels, applying no other op and writing to nothing but `out`.
 
@@ -74,7 +78,7 @@ class Wrapped(Op):
     """An op that behaves as another does. Subclasses change some part of that."""
 
     def __init__(self, op: Op) -> None:
-        self.op, self.name, self.updates = op, op.name, op.updates
+        self.op, self.name, self.updates, self.opaque = op, op.name, op.updates, op.opaque
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Any:
         return self.op.run(args, out)
@@ -87,13 +91,20 @@ class Wrapped(Op):
     ) -> Sequence[Derivative]:
         return self.op.pullback(dy, values, active)
 
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Any:
+        return self.op.pushforward(tangents, values)
+
 
 class Level:
-    """One differentiation in progress. It sees ops while it is entered, as a context manager."""
+    """Sees ops while it is entered, as a context manager. Most levels are a differentiation."""
+
+    differentiates = False
 
     def __init__(self) -> None:
-        self.outer = innermost()
-        self.depth: int = 1 if self.outer is None else self.outer.depth + 1
+        self.outer = outer = innermost()
+        self.depth: int = 1 if outer is None else outer.depth + 1
+        self.nested: bool = outer is not None and (outer.differentiates or outer.nested)
+        """Whether a level outside this one differentiates what it does."""
         self.active: dict[int, Any] = {}
         """By id, the storages whose contents depend on what is being differentiated."""
         self.shared: set[int] = set()
@@ -196,5 +207,5 @@ def _refuse_other_threads(name: str, values: Sequence[object]) -> None:
             if type(x) is Tensor and x._id in level.active and x._id not in level.shared:
                 raise RuntimeError(
                     f"{name} got a tensor that another thread is differentiating, whose gradient "
-                    "would be lost. Do this step in that thread, or pass fx.stop_gradient(x)."
+                    "would be lost. Do this step in that thread, or use fx.stop_gradient(x)."
                 )

@@ -27,7 +27,7 @@ class Shadows:
         """Memory of the user's that serves as a shadow."""
 
     def supply(self, place: Place, memory: Tensor, holds_gradient: bool) -> None:
-        """Has the shadow of `place` kept in `memory`, which must mirror it and cover its storage."""
+        """Keeps the shadow of `place` in `memory`, which must mirror it and cover its storage."""
         key = place._id
         self._supplied[key] = memory
         self._private.add(key)
@@ -72,6 +72,14 @@ class Shadows:
         assign(view, 0)
         return gradient
 
+    def clear(self, place: Place) -> None:
+        """Makes the gradient at `place` zero."""
+        if place._covers_storage and place._id not in self._supplied:
+            self._buffers.pop(place._id, None)
+            self._private.discard(place._id)
+        elif place._id in self._buffers:
+            assign(self.writable(place), 0)
+
     def holds(self, place: Place) -> bool:
         return place._id in self._buffers
 
@@ -106,7 +114,7 @@ class Shadows:
         return buffer._storage.at(place)
 
     def _add_repeating(self, place: Place, gradient: Derivative) -> None:
-        """Adds to a view, such as a broadcast or sliding windows, that holds elements repeatedly."""
+        """Adds to a view that holds elements repeatedly: a broadcast, or sliding windows."""
         values, storage = evaluate(gradient, place), self.writable(place)._storage
         shape = [
             1 if stride == 0 else n for n, stride in zip(place.shape, place._strides, strict=True)

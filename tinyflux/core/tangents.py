@@ -11,7 +11,9 @@ from tinyflux.core.tensor import Tensor
 
 
 class Tangents(Level):
-    """`active` maps a storage's id to the storage that mirrors it, for as long as the first lives."""
+    """`active` maps a storage's id to the storage that mirrors it, while the first lives."""
+
+    differentiates = True
 
     def of(self, x: Tensor) -> Tensor | None:
         """The tangent of `x`, as a live view, or None for zero."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any, Protocol, TypeAlias
 
 from tinyflux.core.copying import copy
-from tinyflux.core.journal import Rewind, Saved, save
+from tinyflux.core.journal import Restore, Rewind, Saved, restore_for_good, save
 from tinyflux.core.op import Level, Op, innermost, levels, seen_from
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tensor import Tensor
@@ -15,13 +15,11 @@ Entry: TypeAlias = tuple[Op, list[Any], tuple[bool, ...], list[Any], Any, bool]
 """The op; its values, each `Saved`, a place or a number; which arguments were active; their
 places; the output's place, or a tuple of them; and whether that storage was inactive until then."""
 
-Restore: TypeAlias = Callable[[Saved], Tensor]
-
 
 class Postponed(Protocol):
     """Stands on a tape for entries that are completed only when the reverse pass gets to them."""
 
-    def saves(self, args: tuple[Any, ...]) -> Container[int]: ...
+    def saves(self, op: Op, args: tuple[Any, ...], active: tuple[bool, ...]) -> Container[int]: ...
     def append(self, entry: Entry, out: Tensor | None) -> None: ...
     def entries(self, restore: Restore) -> list[Entry]: ...
 
@@ -29,11 +27,13 @@ class Postponed(Protocol):
 class Tape(Level):
     """Records while it is entered; `reverse` then propagates gradients."""
 
+    differentiates = True
+
     def __init__(self, reusable: bool = False) -> None:
         super().__init__()
         self.entries: list[Entry | Postponed] = []
         self.reusable = reusable
-        """Whether it outlives the call that made it, and may be reversed often and from anywhere."""
+        """Whether it outlives its call, and may be reversed often and from anywhere."""
         self.postponed: Postponed | None = None
         """What takes the entries for now, if anything does."""
 
@@ -47,13 +47,15 @@ class Tape(Level):
         if first and True not in active:
             return op.run(args, out) if outer is None else outer.apply(op, args, out)
 
-        postponed, nested = self.postponed, outer is not None
-        saved = op.saves(active) if postponed is None else postponed.saves(args)
+        postponed, nested = self.postponed, outer if self.nested else None
+        saved = op.saves(active) if postponed is None else postponed.saves(op, args, active)
         places = [x._place() if type(x) is Tensor else x for x in args]
         values = places
         if saved:
+            # A rewind holds one state of a storage at a time, but this rule may read two.
+            both = out._id if out is not None and len(args) in saved else None
             values = [
-                save(x, nested) if i in saved and type(x) is Tensor else places[i]
+                save(x, nested, x._id == both) if i in saved and type(x) is Tensor else places[i]
                 for i, x in enumerate(args)
             ]
         result = op.run(args, out) if outer is None else outer.apply(op, args, out)
@@ -122,10 +124,16 @@ def _reverse_step(entry: Entry, shadows: Shadows, restore: Restore) -> None:
             return
     elif op.updates:
         dy = shadows.writable(target) if shadows.holds(target) else None
+    elif first:
+        dy = shadows.release(target)
+    elif True in active:
+        dy = shadows.take(target)
     else:
-        dy = shadows.release(target) if first else shadows.take(target)
-    if dy is None or not (op.updates or True in active):
+        return shadows.clear(target)
+    if dy is None:
         return
+    if op.opaque:
+        values = [restore_for_good(v, restore) if type(v) is tuple else v for v in values]
     gradients = op.pullback(dy, [restore(v) if type(v) is tuple else v for v in values], active)
     for wanted, place, gradient in zip(active, places, gradients, strict=False):
         if wanted and gradient is not None:

@@ -3,44 +3,48 @@
 import numbers
 from typing import Any
 
-import numpy as np
-
 from tinyflux.core.copying import zeros_like
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
 from tinyflux.tree.mapping import map_distinct
-from tinyflux.tree.structure import BUFFER, Leaf, Node, counterpart, leaves, rebuild, unwrap
+from tinyflux.tree.structure import (
+    BUFFER,
+    Leaf,
+    Node,
+    children,
+    counterpart,
+    is_array,
+    leaves,
+    rebuild,
+    unwrap,
+)
 
 
 def with_tensors(tree: Any) -> Any:
     """`tree` with tensors over the memory of its NumPy arrays; itself, if it has none."""
     if type(tree) is Tensor or isinstance(tree, Node):
         return tree
-    if not any(_is_numeric_array(leaf.value) for leaf in leaves(tree)):
+    if not any(is_array(leaf.value) for leaf in leaves(tree)):
         return tree
-    return rebuild(
-        tree, lambda _, x, __: asarray(x) if _is_numeric_array(x) else x, into_nodes=False
-    )
-
-
-def _is_numeric_array(x: object) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype.kind not in "OSUMm"
+    return rebuild(tree, lambda _, x, __: asarray(x) if is_array(x) else x, into_nodes=False)
 
 
 def make_zero(tree: Any) -> Any:
-    """A tree like `tree`, with zeros for its float tensors and None for buffers and integers."""
+    """A shadow for `tree`: zeros for its float tensors, and None for buffers and all else."""
+    if isinstance(tree, float):
+        return 0.0
 
     def zero(leaf: Leaf) -> Tensor | None:
         return zeros_like(leaf.value) if leaf.value._is_float and leaf.role is not BUFFER else None
 
-    zeros = map_distinct(zero, tree)
-    return rebuild(zeros, lambda _, x, __: 0.0 if isinstance(x, float) else x)
+    return rebuild(map_distinct(zero, tree), lambda _, x, __: x if type(x) is Tensor else None)
 
 
 class Duplicated(Node):
     """A tree, `val`, with a shadow of the same structure, `dval`, that holds its derivatives.
 
-    It is differentiated in place, and is called, saved and optimised as `val` is.
+    It is differentiated in place, and is called, saved and optimised as `val` is. Python numbers
+    among its tensors are constants, for which the shadow has None.
 
     >>> x = Duplicated(asarray([1.0, 2.0]))
     >>> x.dval
@@ -61,7 +65,13 @@ class Duplicated(Node):
             )
         self.val = with_tensors(val)
         self.dval = make_zero(self.val) if dval is None else with_tensors(dval)
-        pair_up(self.val, self.dval)
+        if not pair_up(self.val, self.dval) and any(
+            isinstance(leaf.value, float) for leaf in leaves(self.val)
+        ):
+            raise TypeError(
+                f"Duplicated needs memory to write derivatives to, but got only the numbers "
+                f"{val!r}. Make them a tensor."
+            )
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.val(*args, **options)
@@ -71,15 +81,21 @@ class Duplicated(Node):
 
 
 def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[Leaf, Tensor]]:
-    """Each float tensor of `val` that is no buffer, with its shadow. A None shadow leaves it out."""
+    """Each float tensor of `val` that is no buffer, with its shadow, unless that is None."""
     shadows = {leaf.path: leaf.value for leaf in leaves(dval)}
+    everything = None
     pairs = []
     for leaf in leaves(val, nodes):
-        x = leaf.value
+        x, shadow = leaf.value, shadows.get(leaf.path)
+        if isinstance(x, float) and shadow is not None:
+            raise TypeError(
+                f"Duplicated cannot write a derivative for the number at {leaf.name!r}. Make it "
+                "a tensor, or give it None as its shadow."
+            )
         if type(x) is not Tensor or not x._is_float or leaf.role is BUFFER:
             continue
-        if (shadow := shadows.get(leaf.path)) is None:
-            everything = {other.path: other.value for other in leaves(dval, options=True)}
+        if shadow is None:
+            everything = everything or {y.path: y.value for y in leaves(dval, options=True)}
             if (shadow := counterpart(everything, leaf.path, "Duplicated")) is None:
                 continue
         if type(shadow) is not Tensor or (shadow.shape, shadow.dtype, shadow.device) != (
@@ -125,5 +141,22 @@ class Active:
 
 
 def constant(argument: Any) -> Any:
-    """What a function receives for an argument that is not differentiated."""
-    return with_tensors(unwrap(argument.val if isinstance(argument, Const) else argument))
+    """What a function receives for an argument, unless it gets a private copy."""
+    tree = unwrap(argument.val if isinstance(argument, Const) else argument)
+    if type(tree) is Tensor or isinstance(tree, Node):
+        return tree
+    if not isinstance(argument, Const):
+        _refuse_annotations_within(tree)
+    return with_tensors(tree)
+
+
+def _refuse_annotations_within(tree: Any) -> None:
+    for key, child in children(tree) or ():
+        if isinstance(child, Duplicated | Const | Active):
+            kind = type(child).__name__
+            raise TypeError(
+                f"{kind} annotates a whole argument, but got one inside a {type(tree).__name__}, "
+                f"at {key!r}. Pass it as an argument of its own, or annotate the container."
+            )
+        if type(child) is not Tensor and not isinstance(child, Node):
+            _refuse_annotations_within(child)

@@ -8,10 +8,11 @@ import ml_dtypes
 import numpy as np
 
 from tinyflux.core import dtypes
-from tinyflux.core.copying import copy
+from tinyflux.core.copying import assign, copy
 from tinyflux.core.host import NDArray
 from tinyflux.core.op import Level, MissingRule, Op, as_tuple, seen_from
 from tinyflux.core.tensor import Tensor
+from tinyflux.ops import random
 from tinyflux.ops.conversion import astype, tensor
 from tinyflux.transforms.annotations import Active, Const, Duplicated, constant
 from tinyflux.transforms.forward import jvp
@@ -46,7 +47,7 @@ def check_gradients(
             f"check_gradients takes an order of 1 or more and a list of modes among {_MODES}, but "
             f"got order={order!r} and modes={modes!r}."
         )
-    with seen_from(None):
+    with seen_from(None), np.errstate(all="ignore"):
         call = _Call(f, args)
         if not call.inputs:
             raise ValueError("check_gradients found no float tensor or number to differentiate.")
@@ -64,6 +65,8 @@ class _Call:
         found = self._variables(self._trees)
         self._keys = [(i, leaf.path) for i, leaf in found]
         self.inputs = [leaf.value for _, leaf in found]
+        devices = {"cpu", *(x.device for x in self.inputs)}
+        self._generators = [(random.state(d), copy(random.state(d))) for d in devices]
         self.names = [f"argument {i}" + (f" at {x.name!r}" if x.path else "") for i, x in found]
 
     def _variables(self, trees: Sequence[Any]) -> list[tuple[int, Leaf]]:
@@ -82,7 +85,11 @@ class _Call:
 
         trees = [map_distinct(functools.partial(fresh, i), x) for i, x in enumerate(self._trees)]
         variables = [(x.value, x.value._storage.version) for _, x in self._variables(trees)]
-        value = self._f(*trees)
+        try:
+            value = self._f(*trees)
+        finally:
+            for state, initial in self._generators:
+                assign(state, initial)
         outputs = [leaf.value for leaf in tensors(value) if leaf.value._is_float]
         outputs += [number(x.value) for x in leaves(value) if isinstance(x.value, float)]
         return outputs + [x for x, version in variables if x._storage.version != version]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, copy, zeros_like
 from tinyflux.core.op import seen_from
 from tinyflux.core.tangents import Tangents
@@ -12,8 +13,9 @@ from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.creation import zeros
 from tinyflux.transforms.reverse import gradient, matched, refuse_annotations, vjp
-from tinyflux.transforms.variables import Variable, number
-from tinyflux.tree.structure import BUFFER, Path, Role, rebuild
+from tinyflux.transforms.variables import Variable, call, number
+from tinyflux.tree.identity import distinct
+from tinyflux.tree.structure import BUFFER, Path, Role, leaves, rebuild, unwrap
 
 
 def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -30,21 +32,21 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
         and len(args) == len(tangents)
     ):
         raise TypeError(
-            "jvp takes a tuple of arguments and a tuple with a tangent for each: jvp(f, (x,), (dx,))."
+            "jvp takes a tuple of arguments and a tuple of as many tangents: jvp(f, (x,), (dx,))."
         )
     refuse_annotations("jvp", args)
     variables = [Variable(argument) for argument in args]
     level = Tangents()
     for variable, tangent in zip(variables, tangents, strict=True):
         variable.enter(level)
-        for x, dx in matched("jvp", {path: x for path, x, _ in variable.leaves}, tangent):
+        for _, x, dx in matched("jvp", {path: x for path, x, _ in variable.leaves}, tangent):
             level.write(x, dx)
-    with level:
-        value = f(*[variable.value for variable in variables])
-        derivative = tangent_of(level, value)
-    for variable in variables:
-        variable.copy_back()
-    return value, derivative
+
+    def with_tangent(*values: Any) -> tuple[Any, Any]:
+        value = f(*values)
+        return value, tangent_of(level, value)
+
+    return call(with_tangent, variables, level)
 
 
 def tangent_of(level: Tangents, value: Any) -> Any:
@@ -62,8 +64,14 @@ def tangent_of(level: Tangents, value: Any) -> Any:
         return rebuild(value, tangent)
 
 
+def _is_python_numbers(x: Any) -> bool:
+    if type(x) in (list, tuple):
+        return all(map(_is_python_numbers, x))
+    return isinstance(x, int | float)
+
+
 def _one_tensor(caller: str, x: TensorLike) -> Tensor:
-    x = number(x) if isinstance(x, float) else asarray(x)
+    x = asarray(x, dtypes.float64 if _is_python_numbers(x) else None)
     if not x._is_float:
         raise TypeError(
             f"{caller} needs a float tensor, but got {x.dtype}. Convert it with .astype."
@@ -100,10 +108,18 @@ def hessian(f: Callable[[Tensor], Tensor], x: TensorLike) -> Tensor:
 
 
 def hvp(f: Callable[[Any], Tensor], x: Any, v: Any) -> Any:
-    """The Hessian of the scalar `f(x)` times `v`, for about the cost of two gradients.
+    """The Hessian of the scalar `f(x)` times `v`, for the cost of a few gradients.
 
     `x` is a tensor, or any tree; `v` and the result are like it.
     """
-    if isinstance(x, list) and all(isinstance(item, int | float) for item in x):
-        x = asarray(x, float)
-    return jvp(lambda x: gradient(f, x)[0], (x,), (v,))[1]
+    x = _one_tensor("hvp", x) if _is_python_numbers(x) else unwrap(x)
+    places = {leaf.path: leaf.value for leaf in distinct(Variable(x).leaves)}
+    # Copies, as `v` may hold the very parameters that are about to be differentiated.
+    directions = {path: copy(dx) for path, _, dx in matched("hvp", places, v)}
+
+    # Reverse over reverse, which needs no forward rules. The Hessian is symmetric.
+    def slope(x: Any) -> Any:
+        parts = leaves(gradient(f, x)[0])
+        return sum((g * directions[path]).sum() for path, g, _ in parts if path in directions)
+
+    return gradient(slope, x)[0]

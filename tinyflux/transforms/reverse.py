@@ -1,10 +1,12 @@
 """Gradients: `gradient`, `withgradient`, `vjp` and `Tape`."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tinyflux import _C
+from tinyflux.core import dtypes
 from tinyflux.core import tape as core
 from tinyflux.core.copying import assign
 from tinyflux.core.op import innermost, seen_from
@@ -12,8 +14,8 @@ from tinyflux.core.shadows import Shadows
 from tinyflux.core.tensor import Place, Tensor
 from tinyflux.ops.conversion import asarray
 from tinyflux.transforms.annotations import Active, Const, Duplicated, constant
-from tinyflux.transforms.variables import Shadowed, Variable
-from tinyflux.tree.structure import counterpart, leaves, name_of
+from tinyflux.transforms.variables import Shadowed, Variable, call
+from tinyflux.tree.structure import Path, counterpart, is_array, leaves, name_of
 
 
 class WithGradient(NamedTuple):
@@ -46,14 +48,11 @@ def withgradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> WithGr
     if any(isinstance(argument, Duplicated | Const | Active) for argument in args):
         return _into_shadows(f, args, zero)
     variables = [Variable(argument) for argument in args]
-    with core.Tape() as tape:
-        _watch(tape, variables)
-        value = f(*[variable.value for variable in variables])
+    tape = _watching(variables)
+    value = call(f, variables, tape)
     shadows = Shadows()
     seed_loss(shadows, value)
     tape.reverse(shadows)
-    for variable in variables:
-        variable.copy_back()
     return WithGradient(
         value, tuple([variable.derivative(shadows.result) for variable in variables])
     )
@@ -87,11 +86,13 @@ def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> Wit
     return WithGradient(value, tuple([a.dval if isinstance(a, Duplicated) else None for a in args]))
 
 
-def _watch(tape: core.Tape, variables: Sequence[Variable]) -> None:
+def _watching(variables: Sequence[Variable], reusable: bool = False) -> core.Tape:
+    tape = core.Tape(reusable)
     for variable in variables:
         variable.enter(tape)
         for leaf in variable.leaves:
             tape.watch(leaf.value)
+    return tape
 
 
 def watch_shadowed(tape: core.Tape, shadowed: Shadowed) -> None:
@@ -105,7 +106,7 @@ def check_loss(value: Any) -> Tensor | None:
     loss = value[0] if isinstance(value, tuple) and value else value
     if type(loss) is Tensor and loss.size == 1:
         return loss if loss._is_float else None
-    if isinstance(loss, numbers.Real):
+    if isinstance(loss, numbers.Real) or (is_array(loss) and not loss.shape):
         return None
     got = f"shape {loss.shape}" if isinstance(loss, Tensor) else type(loss).__name__
     raise ValueError(
@@ -120,7 +121,7 @@ def seed_loss(shadows: Shadows, value: Any) -> None:
 
 
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """`y = f(*args)`, and a function from a cotangent shaped like `y` to the gradient of each argument.
+    """`y = f(*args)`, and a function from a cotangent shaped like `y` to each argument's gradient.
 
     That function can be called any number of times, whatever has been overwritten since.
 
@@ -130,18 +131,15 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     """
     refuse_annotations("vjp", args)
     variables = [Variable(argument) for argument in args]
-    with core.Tape(reusable=True) as tape:
-        _watch(tape, variables)
-        value = f(*[variable.value for variable in variables])
-    for variable in variables:
-        variable.copy_back()
+    tape = _watching(variables, reusable=True)
+    value = call(f, variables, tape)
     outputs = {
         path: y._place() for path, y, _ in leaves(value) if type(y) is Tensor and y._is_float
     }
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         shadows = Shadows()
-        for place, seed in matched("pullback", outputs, cotangent):
+        for _, place, seed in matched("pullback", outputs, cotangent):
             shadows.add(place, seed)
         tape.reverse(shadows)
         return tuple([variable.derivative(shadows.result) for variable in variables])
@@ -149,8 +147,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     return value, pullback
 
 
-def matched(caller: str, places: dict[Any, Any], tree: Any) -> list[tuple[Any, Tensor]]:
-    """Each of `places`, which are by path, with the derivative that `tree` has for it."""
+def matched(caller: str, places: dict[Path, Any], tree: Any) -> list[tuple[Path, Any, Tensor]]:
+    """Each path and value of `places` for which `tree` has a derivative, with that."""
     given = (
         {(): tree}
         if list(places) == [()]
@@ -159,7 +157,7 @@ def matched(caller: str, places: dict[Any, Any], tree: Any) -> list[tuple[Any, T
     pairs = []
     for path, place in places.items():
         if (derivative := counterpart(given, path, caller)) is not None:
-            pairs.append((place, _shaped_like(caller, name_of(path), derivative, place)))
+            pairs.append((path, place, _shaped_like(caller, name_of(path), derivative, place)))
     return pairs
 
 
@@ -195,30 +193,37 @@ class Tape:
     def __init__(self, *trees: Any) -> None:
         refuse_annotations("Tape", trees)
         for tree in trees:
-            if isinstance(tree, numbers.Number):
+            if isinstance(tree, numbers.Number) or any(is_array(x.value) for x in leaves(tree)):
                 raise TypeError(
-                    f"Tape watches tensors in place, but got {tree!r}. Make it a tensor."
+                    "Tape watches tensors in place, and cannot see what is done with a number or "
+                    "a NumPy array. Convert it with fx.asarray, and compute with that."
                 )
         self._trees = trees
         self._tape: core.Tape | None = None
+        self._last_id = math.inf
 
     def __enter__(self) -> "Tape":
         if self._tape is not None:
             raise RuntimeError("a Tape records one block. Make a new one for the next.")
         self._variables = [Variable(tree, in_place=True) for tree in self._trees]
-        self._tape = core.Tape(reusable=True).__enter__()
-        _watch(self._tape, self._variables)
+        self._tape = _watching(self._variables, reusable=True).__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         assert self._tape is not None
         self._tape.__exit__(*exception)
+        self._last_id = _C.empty((0,), dtypes.bool, "cpu")._id  # Ids only grow.
 
     def gradient(self, loss: Any) -> tuple[Any, ...]:
         """The gradient of `loss` for each watched tree, as `gradient` gives it."""
         if (tape := self._tape) is None:
             raise RuntimeError(
                 "this Tape has recorded nothing. Compute the loss under `with Tape(...)`."
+            )
+        if (scalar := check_loss(loss)) is not None and scalar._id > self._last_id:
+            raise ValueError(
+                "this loss was computed after the Tape's block, so its gradient would be zero. "
+                "Compute all of it under `with Tape(...)`."
             )
         with seen_from(tape.outer if innermost() is tape else innermost()):
             shadows = Shadows()

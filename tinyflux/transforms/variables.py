@@ -11,7 +11,7 @@ from tinyflux.core.copying import assign, copy, deliver
 from tinyflux.core.op import Level
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tensor import Tensor
-from tinyflux.transforms.annotations import Active, Const, Duplicated, pair_up, with_tensors
+from tinyflux.transforms.annotations import Duplicated, constant, pair_up
 from tinyflux.tree.identity import elements, is_frozen, is_trainable
 from tinyflux.tree.structure import FREE, Leaf, Node, Path, leaves, rebuild
 
@@ -33,7 +33,8 @@ class Variable:
 
     def __init__(self, argument: Any, in_place: bool = False) -> None:
         self._copies: list[tuple[Tensor, Tensor, int]] = []
-        self.value = with_tensors(argument)
+        self.value = constant(argument)
+        in_place = in_place or isinstance(argument, Duplicated)
         """What the function receives."""
         if not in_place and not isinstance(self.value, Node):
             self.value = self._privatised(self.value)
@@ -51,7 +52,7 @@ class Variable:
 
     def copy_back(self) -> None:
         for original, private, version in self._copies:
-            if private._storage.version != version:
+            if private._storage.version != version and not original._readonly:
                 assign(original, private)
 
     def derivative(self, of: Callable[[Tensor], Tensor]) -> Any:
@@ -68,10 +69,6 @@ class Variable:
         owned = {x._id for _, x, role in found if role is not FREE}
         for leaf in found:
             path, x, role = leaf
-            if isinstance(x, Const | Active):
-                raise TypeError(
-                    f"{type(x).__name__} annotates a whole argument, but got one at {leaf.name!r}."
-                )
             if isinstance(x, float | np.floating):
                 private[path] = number(x)
             elif is_trainable(x, role) and x._id not in owned:
@@ -79,12 +76,15 @@ class Variable:
         for group in by_storage.values():
             copies = self._copy_together([leaf.value for leaf in group])
             private.update(zip([leaf.path for leaf in group], copies, strict=True))
+        if not private:  # The function may then append to a list that it was given.
+            return tree
         return rebuild(tree, lambda path, x, _: private.get(path, x), into_nodes=False)
 
     def _copy_together(self, views: Sequence[Tensor]) -> list[Tensor]:
         """Copies of views of one storage, which overlap each other just as those do."""
         if len(views) == 1:
-            copies = [copy(views[0])]
+            private = copy(views[0])
+            copies = [private._broadcast(private.shape) if views[0]._readonly else private]
         else:
             begin, end = min(x._span[0] for x in views), max(x._span[1] for x in views)
             storage = copy(views[0]._storage.view((end - begin,), (1,), begin))._storage
@@ -93,6 +93,16 @@ class Variable:
             ]
         self._copies += [(x, c, c._storage.version) for x, c in zip(views, copies, strict=True)]
         return copies
+
+
+def call(f: Callable[..., Any], variables: Sequence[Variable], level: Level) -> Any:
+    """`f` of the variables, seen by `level`. Its writes reach the arguments even if it raises."""
+    try:
+        with level:
+            return f(*[variable.value for variable in variables])
+    finally:
+        for variable in variables:
+            variable.copy_back()
 
 
 class Shadowed:
@@ -148,7 +158,7 @@ class Shadowed:
             own = elements(x)
             if owners.setdefault(elements(shadow), own) != own or shadow._readonly:
                 raise ValueError(
-                    f"each Duplicated tensor needs writable memory of its own as a shadow, but one "
+                    "each Duplicated tensor needs writable memory of its own as a shadow, but one "
                     f"of shape {shadow.shape} is shared or read-only. Make it with make_zero."
                 )
 

@@ -36,12 +36,29 @@ def set_frozen(x: Tensor, frozen: bool) -> None:
     x._storage.frozen = (before | own if frozen else before - own) or None
 
 
+def packed(x: Tensor) -> tuple[list[int], int, int]:
+    """The strides, offset and storage size that `x` would have with no gaps between its elements.
+
+    They keep their order in memory, so tensors over the same elements still agree.
+    """
+    strides, offset, size = [0] * x.ndim, 0, min(x.size, 1)
+    for axis in sorted(range(x.ndim), key=lambda i: (abs(x._strides[i]), x.shape[i])):
+        stride, length = x._strides[axis], x.shape[axis]
+        if stride or length == 1:
+            strides[axis] = size if stride >= 0 else -size
+            offset += size * (length - 1) if stride < 0 else 0
+            size *= length
+    return strides, offset, size
+
+
 def retie(aliases: Sequence[Tensor], value: Tensor) -> list[Tensor]:
-    """Views of one copy of `value` that stand to each other as `aliases` do, the first as `value`."""
-    first = aliases[0]
-    begin, end = first._span
-    storage = _C.empty((end - begin,), value.dtype, value.device)._storage
-    views = [storage.at(alias, begin) for alias in aliases]
+    """Views of one copy of `value`, related as `aliases` are. The first equals `value`."""
+    layouts = [packed(alias) for alias in aliases]
+    storage = _C.empty((layouts[0][2],), value.dtype, value.device)._storage
+    views = [
+        storage.view(alias.shape, strides, offset)
+        for alias, (strides, offset, _) in zip(aliases, layouts, strict=True)
+    ]
     copying.assign(views[0], value)
     return views
 

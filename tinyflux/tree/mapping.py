@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinyflux.core import copying
+from tinyflux.core.launch import duplicate
 from tinyflux.core.op import seen_from
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
@@ -33,9 +33,11 @@ def map_distinct(function: Callable[[Leaf], Any], tree: Any) -> Any:
     for group in groups.values():
         first, result = group[0].value, function(group[0])
         values = [result] * len(group)
-        if any(not leaf.value._mirrors(first) for leaf in group):
-            if isinstance(result, Tensor) and result.shape == first.shape:
-                values = retie([leaf.value for leaf in group], result)
+        rearranged = any(not leaf.value._mirrors(first) for leaf in group)
+        if rearranged and isinstance(result, Tensor) and result.shape == first.shape:
+            unchanged = result._id == first._id and result._mirrors(first)
+            aliases = [leaf.value for leaf in group]
+            values = aliases if unchanged else retie(aliases, result)
         if is_frozen(first) and isinstance(values[0], Tensor):
             set_frozen(values[0], True)
         results.update((leaf.path, value) for leaf, value in zip(group, values, strict=True))
@@ -139,5 +141,7 @@ def destructure(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
 
 def stop_gradient(tree: Tree) -> Tree:
     """A copy that is a constant to every differentiation in progress."""
+    if type(tree) is Tensor:
+        return duplicate(tree)  # type: ignore[return-value]
     with seen_from(None):
-        return copying.copy(tree) if type(tree) is Tensor else fmap(copying.copy, tree)  # type: ignore[return-value]
+        return fmap(duplicate, tree)

@@ -27,11 +27,12 @@ def testmode(tree: Tree) -> Tree:
     return _set_on_nodes(tree, "_mode", False)
 
 
-testmode.__test__ = False  # type: ignore[attr-defined]  # Or pytest would run it wherever it is imported.
+# Or pytest would run it wherever it is imported.
+testmode.__test__ = False  # type: ignore[attr-defined]
 
 
 def automode(tree: Tree) -> Tree:
-    """Restores the default: a layer trains while it is being differentiated, unless it is frozen."""
+    """Restores the default: a layer trains while it is differentiated, unless it is frozen."""
     return _set_on_nodes(tree, "_mode", None)
 
 

@@ -1,30 +1,61 @@
 """Lets `pickle` and `copy.deepcopy` copy tensors, keeping ties and freezing."""
 
 import copyreg
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tinyflux import _C
 from tinyflux.core import copying, host
+from tinyflux.core.op import seen_from
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import tensor
-from tinyflux.tree.identity import is_frozen, set_frozen
+from tinyflux.tree.identity import elements, is_frozen, packed, retie, set_frozen
 
 
-def _reduce_tensor(x: Tensor) -> tuple[Any, ...]:
-    """Views of all of a storage are pickled through it, which keeps their ties."""
-    if x._covers_storage:
-        return _view_of, (x._storage, x.shape, x._strides)
-    return _from_values, (host.download(x), x.device, is_frozen(x))
+class _Elements:
+    """What tied tensors are all pickled through. A pickler keeps it for as long as it works."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with seen_from(None):
+            return _from_values, (
+                host.download(_vector(self._x)),
+                self._x.device,
+                is_frozen(self._x),
+            )
 
 
-def _reduce_storage(storage: _C.Storage) -> tuple[Any, ...]:
-    x = copying.whole(storage)
-    return _storage_from_values, (host.download(x), x.device, is_frozen(x))
+_being_pickled: weakref.WeakValueDictionary[Hashable, _Elements] = weakref.WeakValueDictionary()
 
 
-def _view_of(storage: _C.Storage, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    return storage.view(shape, strides, 0)
+def _reduce(x: Tensor) -> tuple[Any, ...]:
+    if x._may_repeat:
+        return _from_values, (host.download(x), x.device, is_frozen(x))
+    return _view_of, (_being_pickled.setdefault(elements(x), _Elements(x)), x.shape, *packed(x)[:2])
+
+
+def _deep_copy(x: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """An ordinary op, so that a copy made during a differentiation carries its gradient."""
+    if x._may_repeat:
+        result = copying.copy(x)
+    else:
+        key = "elements", elements(x)
+        if key not in memo:
+            memo[key] = copying.whole(retie([x], x)[0]._storage)
+        result = _view_of(memo[key], x.shape, *packed(x)[:2])
+    set_frozen(result, is_frozen(x))
+    return result
+
+
+def _vector(x: Tensor) -> Tensor:
+    """The elements of `x`, in their order in memory."""
+    return copying.whole((x if x._covers_storage else retie([x], x)[0])._storage)
+
+
+def _view_of(vector: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    return vector._storage.view(shape, strides, offset)
 
 
 def _from_values(values: host.NDArray, device: str, frozen: bool) -> Tensor:
@@ -33,23 +64,5 @@ def _from_values(values: host.NDArray, device: str, frozen: bool) -> Tensor:
     return x
 
 
-def _storage_from_values(values: host.NDArray, device: str, frozen: bool) -> _C.Storage:
-    return _from_values(values, device, frozen)._storage
-
-
-def _deep_copy(x: Tensor, memo: dict[Any, Any]) -> Tensor:
-    """An ordinary op, so that a copy made during a differentiation carries its gradient."""
-    if x._covers_storage:
-        key = "storage", x._id
-        if key not in memo:
-            memo[key] = copying.copy(x)._storage
-        result = memo[key].at(x)
-    else:
-        result = copying.copy(x)
-    set_frozen(result, is_frozen(x))
-    return result
-
-
 Tensor.__deepcopy__ = _deep_copy  # type: ignore[attr-defined]
-copyreg.pickle(Tensor, _reduce_tensor)
-copyreg.pickle(_C.Storage, _reduce_storage)
+copyreg.pickle(Tensor, _reduce)

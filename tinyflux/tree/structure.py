@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from tinyflux.core import dtypes
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
 
@@ -116,9 +117,9 @@ def leaves(
                 found.append(Leaf(path, value, role))
         elif id(value) not in ancestors:  # A reference back to a parent adds nothing.
             ancestors.append(id(value))
-            if is_node := isinstance(value, Node):
-                if nodes is not None:
-                    nodes.append((path, value))
+            is_node = isinstance(value, Node)
+            if is_node and nodes is not None:
+                nodes.append((path, value))
             for key, child in items:
                 inner = _role_of(value, key, role) if is_node else role
                 if type(child) is Tensor:
@@ -128,7 +129,7 @@ def leaves(
             ancestors.pop()
 
     visit(tree, (), FREE)
-    visit = None  # type: ignore[assignment]  # It refers to itself, and through `found` to tensors.
+    visit = None  # type: ignore[assignment]  # It refers to itself, and so keeps `found` alive.
     return found
 
 
@@ -167,12 +168,17 @@ def _rebuild(
     return replace(path, tree, role) if role is FREE or type(tree) is Tensor else tree
 
 
+def is_array(x: object) -> bool:
+    """Whether `x` is a NumPy array that stands for a tensor. Others are leaves as strings are."""
+    return isinstance(x, np.ndarray) and (x.dtype.kind in "fc" or x.dtype in dtypes.ALL)
+
+
 def tensors(tree: Any) -> list[Leaf]:
     """The leaves that are tensors, and those that are NumPy arrays as tensors over them."""
     return [
         leaf if type(leaf.value) is Tensor else leaf._replace(value=asarray(leaf.value))
         for leaf in leaves(tree)
-        if isinstance(leaf.value, Tensor | np.ndarray)
+        if type(leaf.value) is Tensor or is_array(leaf.value)
     ]
 
 
