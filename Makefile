@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 demo: build $(VENV)/.examples
 	$(BIN)/python examples/mnist.py $(ARGS)
 
-test: build $(VENV)/.examples $(VENV)/.test
+test: build $(VENV)/.examples $(VENV)/.test $(VENV)/.mpich
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
 bench: build $(VENV)/.examples $(VENV)/.bench

@@ -31,6 +31,13 @@ def step(model: nn.Chain, opt: optim.Optimiser, x: fx.Tensor, y: fx.Tensor) -> f
     return loss
 
 
+def jitter(x: fx.Tensor) -> fx.Tensor:
+    """Moves each image by up to a pixel each way, which makes few digits go further."""
+    pixels = fx.arange(28)
+    rows, columns = (pixels + fx.random.randint((2, len(x), 1), -1, 2)) % 28
+    return x[fx.arange(len(x))[:, None, None], 0, rows[:, :, None], columns[:, None, :]][:, None]
+
+
 def predict(model: nn.Chain, images: np.ndarray) -> np.ndarray:
     return np.concatenate([model(x).argmax(-1).numpy() for x in fx.DataLoader(images, 500)])
 
@@ -51,7 +58,7 @@ def train(
         for epoch in range(1, epochs + 1):
             bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
             for x, y in loader:
-                curve.append(step(model, opt, x, y).item())
+                curve.append(step(model, opt, jitter(x), y).item())
                 bar.update()
             accuracies.append(accuracy(model, held_out))
             bar.set_postfix(loss=np.mean(curve[-len(loader) :]), held_out=f"{accuracies[-1]:.1%}")

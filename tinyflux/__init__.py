@@ -1,6 +1,6 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
-from tinyflux import init, losses, nn, optim
+from tinyflux import distributed, init, losses, nn, optim
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
 from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
@@ -24,6 +24,9 @@ from tinyflux.ops import inspection as _inspection
 from tinyflux.ops import linalg, methods, random
 from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
+from tinyflux.training import callbacks
+from tinyflux.training.loop import train
+from tinyflux.training.profiling import profile
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
 from tinyflux.transforms.checking import check_gradients
 from tinyflux.transforms.custom import primitive
@@ -39,6 +42,7 @@ from tinyflux.transforms.forward import hessian, hvp, jacobian, jvp
 from tinyflux.transforms.recomputation import checkpoint
 from tinyflux.transforms.reverse import Tape, gradient, vjp, withgradient
 from tinyflux.tree import pickling
+from tinyflux.tree.conversion import bf16, cpu, f16, f32, f64, gpu
 from tinyflux.tree.mapping import destructure, fmap, parameters, state, stop_gradient, tree_equal
 from tinyflux.tree.modes import automode, freeze, testmode, thaw, trainmode
 

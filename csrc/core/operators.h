@@ -66,6 +66,16 @@
   X(sigmoid,        1, Float,   sigmoid(a))                                          \
   X(normal_cdf,     1, Float,   normal_cdf(a))                                       \
   X(normal_pdf,     1, Float,   normal_pdf(a))                                       \
+  X(gelu,           1, Float,   a * normal_cdf(a))                                   \
+  X(gelu_slope,     1, Float,   normal_cdf(a) + a * normal_pdf(a))                   \
+  X(gelu_tanh,      1, Float,                                                        \
+    a * sigmoid(a * (T(1.5957691216057308) + T(0.07135481627260025) * a * a)))       \
+  X(gelu_tanh_slope, 1, Float,                                                       \
+    sigmoid(a * (T(1.5957691216057308) + T(0.07135481627260025) * a * a)) *          \
+    (one + a * (T(1.5957691216057308) + T(0.21406444881780073) * a * a) *            \
+     (one - sigmoid(a * (T(1.5957691216057308) + T(0.07135481627260025) * a * a))))) \
+  X(silu,           1, Float,   a * sigmoid(a))                                      \
+  X(silu_slope,     1, Float,   sigmoid(a) * (one + a * (one - sigmoid(a))))         \
   X(round_float16,  1, Float,   round_float16(a))                                    \
   X(round_bfloat16, 1, Float,   round_bfloat16(a))
 // clang-format on

@@ -60,7 +60,7 @@ class DataLoader(Node):
         """How many epochs have ended."""
         self.position = tensor(0, dtypes.int64)
         """How many samples of this epoch have been given out."""
-        self._cursor = _Cursor()
+        self._own_write = 0, 0
         self._rank, self._ranks = 0, 1
 
     def __len__(self) -> int:
@@ -83,18 +83,19 @@ class DataLoader(Node):
                 self.epoch[...], self.position[...] = (
                     (epoch, end) if end in starts else (epoch + 1, 0)
                 )
-                self._cursor.written = self._stamp()
+                self._own_write = self._stamp()
                 yield batch
 
     def _next_pass(self) -> tuple[int, range]:
         """The epoch that a loop would now go through, and the position of each of its batches."""
         epoch, position = self.epoch.item(), self.position.item()
-        abandoned = self._cursor.written == self._stamp()  # as opposed to loaded
+        abandoned = self._own_write == self._stamp()  # as opposed to loaded
         if position and (abandoned or not self._starts(position)):
             epoch, position = epoch + 1, 0
         return epoch, self._starts(position)
 
     def _stamp(self) -> tuple[int, int]:
+        """Identifies the latest write to `position`."""
         return self.position._id, self.position._storage.version
 
     def _starts(self, position: int) -> range:
@@ -114,12 +115,6 @@ class DataLoader(Node):
             (order[first : start + starts.step : self._ranks], (seed, epoch, first, 1))
             for start, first in zip(starts, firsts, strict=True)
         ]
-
-
-class _Cursor:
-    """Which write to `position` was the loader's own last. Assigning here disturbs no recording."""
-
-    written: tuple[int, int] | None = None
 
 
 def _at_least(low: int, name: str, value: int) -> int:

@@ -4,6 +4,7 @@
 are scored in float32.
 """
 
+from tinyflux.losses.alignment import ctc
 from tinyflux.losses.classification import (
     binary_cross_entropy,
     binary_focal,

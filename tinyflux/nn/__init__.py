@@ -1,12 +1,12 @@
 """Layers and activations."""
 
 from tinyflux.nn.attention import KVCache, MultiHeadAttention
-from tinyflux.nn.containers import Chain, Flatten
+from tinyflux.nn.containers import Chain, Flatten, Maxout, PairwiseFusion, Parallel, SkipConnection
 from tinyflux.nn.convolutions import Conv, ConvTranspose, DepthwiseConv
 from tinyflux.nn.dropout import AlphaDropout, Dropout
 from tinyflux.nn.embedding import Embedding, EmbeddingBag
 from tinyflux.nn.layer import Layer
-from tinyflux.nn.linear import Dense
+from tinyflux.nn.linear import Bilinear, Dense, Scale
 from tinyflux.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from tinyflux.nn.pooling import (
     AdaptiveMaxPool,
@@ -27,10 +27,39 @@ from tinyflux.nn.recurrent import (
     Recurrence,
     RNNCell,
 )
+from tinyflux.nn.reparametrisation import WeightNorm
 from tinyflux.nn.resampling import PixelShuffle, Upsample
-from tinyflux.ops.activations import gelu, relu, sigmoid
+from tinyflux.ops.activations import (
+    celu,
+    elu,
+    gelu,
+    gelu_tanh,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    identity,
+    leaky_relu,
+    lisht,
+    logcosh,
+    logsigmoid,
+    mish,
+    relu,
+    relu6,
+    rrelu,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softshrink,
+    softsign,
+    tanhshrink,
+    trelu,
+)
 from tinyflux.ops.attention import dot_product_attention
 from tinyflux.ops.convolution import conv, conv_transpose
 from tinyflux.ops.rotary import rope
 from tinyflux.ops.softmax import log_softmax, softmax
 from tinyflux.ops.transcendental import tanh
+
+swish = silu

@@ -1,11 +1,14 @@
 """Layers made of other layers."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinyflux.core.tensor import Tensor, TensorLike
-from tinyflux.nn.layer import InputError, Layer
+from tinyflux.nn.layer import InputError, Layer, describe
+from tinyflux.ops.arithmetic import maximum
 from tinyflux.ops.conversion import asarray
 
 
@@ -18,17 +21,11 @@ class Sequence(Layer):
             raise TypeError(f"{kind} takes its layers either all by position or all by name.")
         items = named or {str(i): layer for i, layer in enumerate(layers)}
         for name, layer in items.items():
-            if not callable(layer):
+            self._check_callable("each argument", layer)
+            if hasattr(self, name) or name.split() != [name]:
                 raise TypeError(
-                    f"{kind} takes callables, but got {type(layer).__name__}. Unpack a list with *."
-                )
-            if isinstance(layer, type) and issubclass(layer, Layer):
-                raise TypeError(
-                    f"{kind} got the class {layer.__name__}; write {layer.__name__}(...)."
-                )
-            if hasattr(self, name):
-                raise TypeError(
-                    f"{kind} cannot name a layer {name!r}, which is one of its attributes."
+                    f"{kind} cannot name a layer {name!r}: a name has no spaces, and is none of "
+                    "its own attributes."
                 )
             setattr(self, name, layer)
         self._names = " ".join(items)  # One string, as a tree's walk need not look into that.
@@ -43,6 +40,7 @@ class Sequence(Layer):
         return getattr(self, self._name(key))
 
     def __setitem__(self, key: int | str, layer: Callable[..., Any]) -> None:
+        self._check_callable("each item", layer)
         setattr(self, self._name(key), layer)
 
     def _name(self, key: int | str) -> str:
@@ -56,6 +54,13 @@ class Sequence(Layer):
                 f"{type(self).__name__} has {len(names)} layers, so there is no layer {key}."
             )
         return names[key]
+
+    def _call(self, name: str, *args: Any) -> Any:
+        try:
+            return vars(self)[name](*args)
+        except InputError as error:
+            error.position = (f"[{name}]" if name.isdigit() else f".{name}") + error.position
+            raise
 
     def _parts(self) -> list[tuple[str, Any]]:
         return [
@@ -78,13 +83,8 @@ class Chain(Sequence):
     """
 
     def __call__(self, x: Any) -> Any:
-        layers = vars(self)
         for name in self._names.split():
-            try:
-                x = layers[name](x)
-            except InputError as error:
-                error.position = (f"[{name}]" if name.isdigit() else f".{name}") + error.position
-                raise
+            x = self._call(name, x)
         return x
 
     def __getitem__(self, key: int | str | slice) -> Any:
@@ -92,6 +92,113 @@ class Chain(Sequence):
             return super().__getitem__(key)
         layers = {name: getattr(self, name) for name in self._names.split()[key]}
         return Chain(*layers.values()) if all(map(str.isdigit, layers)) else Chain(**layers)
+
+
+class Maxout(Sequence):
+    """The elementwise maximum of its layers' results. `Maxout(factory, n)` makes `n` layers.
+
+    >>> from tinyflux import nn
+    >>> len(Maxout(lambda: nn.Dense(4, 2), 3))
+    3
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        if len(layers) == 2 and hasattr(layers[1], "__index__"):
+            if isinstance(layers[0], Layer):
+                raise TypeError("Maxout(factory, n) takes a function such as lambda: Dense(4, 2).")
+            layers = tuple(layers[0]() for _ in range(layers[1]))
+        if not layers:
+            raise ValueError("Maxout needs at least one layer.")
+        super().__init__(*layers)
+
+    def __call__(self, x: Any) -> Tensor:
+        return functools.reduce(maximum, [self._call(name, x) for name in self._names.split()])
+
+
+class SkipConnection(Layer):
+    """`connection(layer(x), x)`, which by default is their sum: a residual block."""
+
+    def __init__(
+        self, layer: Callable[[Any], Any], connection: Callable[[Any, Any], Any] = operator.add
+    ) -> None:
+        self._check_callable("the layer", layer)
+        self._check_callable("the connection", connection)
+        self.layer, self.connection = layer, connection
+
+    def __call__(self, x: Any) -> Any:
+        try:
+            y = self.layer(x)
+        except InputError as error:
+            error.position = f".layer{error.position}"
+            raise
+        return self.connection(y, x)
+
+    def _arguments(self) -> list[str]:
+        return [] if self._parts() else [describe(self.layer), describe(self.connection)]
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        parts = [("", self.layer), ("", self.connection)]
+        return parts if any(isinstance(part, Layer) for _, part in parts) else []
+
+
+class _Connected(Sequence):
+    def __init__(
+        self, connection: Callable[..., Any], *layers: Callable[..., Any], **named: Any
+    ) -> None:
+        self._check_callable("the connection", connection)
+        if not (layers or named):
+            raise ValueError(f"{type(self).__name__} takes a connection, then at least one layer.")
+        self.connection = connection
+        super().__init__(*layers, **named)
+
+    def _inputs(self, xs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One input for each layer; or any number, if there is one layer."""
+        if len(xs) == 1 and isinstance(xs[0], tuple):
+            xs = xs[0]
+        if len(xs) == 1:
+            return xs * len(self)
+        if not xs or len(self) not in (1, len(xs)):
+            raise ValueError(
+                f"{type(self).__name__} has {len(self)} layers, so takes 1 input or {len(self)}, "
+                f"but got {len(xs)}."
+            )
+        return xs
+
+    def _arguments(self) -> list[str]:
+        return []
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        return [("", self.connection), *super()._parts()]
+
+
+class Parallel(_Connected):
+    """`connection(*results)` of its layers, which all get the one input, or one input each.
+
+    Several inputs may come as a tuple. If there is only one layer, it is applied to each.
+
+    >>> Parallel(max, abs, round)(-3, 1.2)
+    3
+    """
+
+    def __call__(self, *xs: Any) -> Any:
+        xs, names = self._inputs(xs), self._names.split()
+        return self.connection(*map(self._call, names * len(xs), xs))
+
+
+class PairwiseFusion(_Connected):
+    """The tuple of `y0 = layers[0](x0)`, `y1 = layers[1](connection(y0, x1))`, and so on.
+
+    It takes one input for each layer, or one that serves for all.
+    """
+
+    def __call__(self, *xs: Any) -> tuple[Any, ...]:
+        xs = self._inputs(xs)
+        results: list[Any] = []
+        if len(xs) != len(self):
+            raise ValueError(f"PairwiseFusion has 1 layer, but got {len(xs)} inputs.")
+        for name, x in zip(self._names.split(), xs, strict=True):
+            results.append(self._call(name, self.connection(results[-1], x) if results else x))
+        return tuple(results)
 
 
 class Flatten(Layer):

@@ -1,6 +1,7 @@
 """The base class of layers."""
 
 import inspect
+import numbers
 import textwrap
 from typing import Any, ClassVar
 
@@ -43,7 +44,7 @@ class Layer(Node):
 
     @property
     def training(self) -> bool:
-        """Whether the layer is to train now: as its mode says, or else while it is differentiated."""
+        """Whether to train now: as the mode says, or else while the layer is differentiated."""
         return is_training(self)
 
     def _input(self, x: TensorLike, like: Tensor) -> Tensor:
@@ -55,6 +56,24 @@ class Layer(Node):
     def _error(self, expects: str, x: Tensor, fix: str = "") -> ValueError:
         """The error for an input of the wrong shape. A `Chain` adds where the layer is."""
         return InputError(self, f"expects {expects}, but got shape {x.shape}. {fix}".rstrip())
+
+    def _check_sizes(self, **sizes: Any) -> None:
+        for name, size in sizes.items():
+            if not isinstance(size, numbers.Integral) or size < 0:
+                raise ValueError(
+                    f"{type(self).__name__}: {name} must be an integer that is not negative, but "
+                    f"got {size!r}."
+                )
+
+    def _check_callable(self, name: str, value: Any) -> None:
+        kind = type(self).__name__
+        if isinstance(value, type) and issubclass(value, Layer):
+            raise TypeError(f"{kind} got the class {value.__name__}; write {value.__name__}(...).")
+        if not callable(value):
+            hint = " Unpack a list with *." if isinstance(value, list | tuple) else ""
+            raise TypeError(
+                f"{kind}: {name} must be callable, but got {type(value).__name__}.{hint}"
+            )
 
     def _arguments(self) -> list[str]:
         """The constructor's arguments, as far as attributes of the same names give them away."""

@@ -1,11 +1,23 @@
-"""Layers that are a matrix product."""
+"""Layers that are linear in each input."""
 
+import numpy as np
+
+from tinyflux import _C
+from tinyflux.core import dtypes
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.init import Initializer, glorot_uniform
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.activations import Activation
-from tinyflux.ops.creation import zeros
+from tinyflux.ops.arithmetic import multiply_add
+from tinyflux.ops.conversion import asarray, tensor
+from tinyflux.ops.creation import ones, zeros
 from tinyflux.ops.products import dense
+
+
+def _checked(layer: Layer, activation: Activation) -> Activation:
+    if activation is not None:
+        layer._check_callable("the activation", activation)
+    return activation
 
 
 class Dense(Layer):
@@ -25,7 +37,9 @@ class Dense(Layer):
         *,
         init: Initializer = glorot_uniform,
     ) -> None:
-        self.in_features, self.out_features, self.activation = in_features, out_features, activation
+        self._check_sizes(in_features=in_features, out_features=out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.activation = _checked(self, activation)
         self.weight = init((out_features, in_features))
         self.bias = zeros(out_features, self.weight.dtype) if bias else None
 
@@ -36,3 +50,83 @@ class Dense(Layer):
             fix = "Put Flatten() before it." if x.ndim > 2 else ""
             raise self._error(f"{weight.shape[1]} features on the last axis", x, fix)
         return dense(x, weight, self.bias, self.activation)
+
+
+class Scale(Layer):
+    """`activation(weight * x + bias)`, elementwise and broadcasting.
+
+    `shape` is an integer or a tuple, or else the weight itself: a tensor, an array or a list.
+
+    >>> Scale([[1.0], [2.0]])([3.0, 4.0]).tolist()
+    [[3.0, 4.0], [6.0, 8.0]]
+    """
+
+    def __init__(
+        self,
+        shape: TensorLike,
+        activation: Activation = None,
+        bias: bool = True,
+        *,
+        init: Initializer = ones,
+    ) -> None:
+        if isinstance(shape, Tensor | np.ndarray | list):
+            weight = shape if isinstance(shape, Tensor) else tensor(shape)
+            self.weight = asarray(weight, weight.dtype if weight._is_float else dtypes.float32)
+        else:
+            sizes = shape if isinstance(shape, tuple) else (shape,)
+            self._check_sizes(**{f"size {i}": n for i, n in enumerate(sizes)})
+            self.weight = init(sizes)
+        self.shape = self.weight.shape[0] if self.weight.ndim == 1 else self.weight.shape
+        self.activation = _checked(self, activation)
+        like = self.weight
+        self.bias = zeros(like.shape, like.dtype, device=like.device) if bias else None
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        weight = self.weight
+        x = self._input(x, weight)
+        if _C.broadcast_shapes(x.shape, weight.shape) is None:
+            raise self._error(f"an input that broadcasts with {weight.shape}", x)
+        y = x * weight if self.bias is None else multiply_add(x, weight, self.bias)
+        return y if self.activation is None else self.activation(y)
+
+
+class Bilinear(Layer):
+    """`activation(x @ weight[k] @ y + bias[k])` for each `k`. `weight` is (out, in1, in2).
+
+    Call it with `(x, y)`, with that pair as one argument, or with `x` alone for `y = x`.
+
+    >>> Bilinear((2, 3), 4)(ones((8, 2)), ones((8, 3))).shape
+    (8, 4)
+    """
+
+    def __init__(
+        self,
+        in_features: int | tuple[int, int],
+        out_features: int,
+        activation: Activation = None,
+        bias: bool = True,
+        *,
+        init: Initializer = glorot_uniform,
+    ) -> None:
+        pair = in_features if isinstance(in_features, tuple | list) else (in_features,) * 2
+        if len(pair) != 2:
+            raise ValueError(f"Bilinear takes one or two input sizes, but got {in_features}.")
+        self._check_sizes(in1=pair[0], in2=pair[1], out_features=out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.activation = _checked(self, activation)
+        self.weight = init((out_features, *pair))
+        self.bias = zeros(out_features, self.weight.dtype) if bias else None
+
+    def __call__(self, x: TensorLike, y: TensorLike = None) -> Tensor:
+        if y is None:
+            x, y = x if isinstance(x, tuple) else (x, x)
+        out, first, second = self.weight.shape
+        x, y = self._input(x, self.weight), self._input(y, self.weight)
+        if x.shape[-1:] != (first,):
+            raise self._error(f"{first} features on the last axis", x)
+        if y.shape != (*x.shape[:-1], second):
+            raise self._error(f"a second input of shape {(*x.shape[:-1], second)}", y)
+        halfway = dense(y, self.weight.reshape(out * first, second), None, None)
+        z = (halfway.reshape(*x.shape[:-1], out, first) * x[..., None, :]).sum(-1)
+        z = z if self.bias is None else z + self.bias
+        return z if self.activation is None else self.activation(z)

@@ -18,7 +18,7 @@ from tinyflux.backend.discovery import resolve_device
 from tinyflux.core import dtypes, host
 from tinyflux.core.copying import cast
 from tinyflux.core.dtypes import DType, DTypeLike
-from tinyflux.core.launch import copy_into, kernel, launch
+from tinyflux.core.launch import copy_into, duplicate, kernel, launch
 from tinyflux.core.observers import observed_by
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.arithmetic import add, multiply_add, subtract
@@ -57,6 +57,7 @@ class _Generators:
     def __init__(self) -> None:
         self.seed = int.from_bytes(os.urandom(8), "little", signed=True)
         self.states: dict[str, Tensor] = {}
+        self.stream = 0
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -101,10 +102,18 @@ def state(device: str | None = None) -> Tensor:
     return _generators.on(resolve_device(device))
 
 
+def set_stream(number: int) -> None:
+    """Makes every state give other numbers than it does in a process with another stream."""
+    _generators.stream = number
+
+
 def _draw(distribution: _Distribution, out: Tensor, a: float, b: float) -> Tensor:
     words = _generators.on(out.device)
     count = words[1:]
     with _generators.lock:
+        if _generators.stream:  # Streams lie 2**44 draws apart, and leave the state the same.
+            words = duplicate(words)
+            add.run((count, _generators.stream << 44), words[1:])
         launch(_KERNELS[distribution], out, words, a, b)
         add.run((count, 1), count)
     return out

@@ -62,6 +62,10 @@ class Partition(Rule):
     def _keyed(self) -> Mapping[Any, Rule | None]:
         return self.rules if isinstance(self.rules, Mapping) else dict(enumerate(self.rules))
 
+    def _prepare(self, model: Any) -> None:
+        for stage in Chain(*filter(None, self._keyed().values()))._stages():
+            stage._prepare(model)
+
     def _start(self, parameters: Parameters) -> dict[str, Any]:
         rules = self._keyed()
         groups: dict[Any, dict[str, Tensor]] = {key: {} for key in rules}

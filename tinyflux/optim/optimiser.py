@@ -1,8 +1,9 @@
 """Binding a rule to a model: `setup`, `update`, `adjust` and `scale_loss`."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -38,11 +39,14 @@ class Optimiser(Node):
         check_rule("setup", rule)
         found = parameters(model)
         _check_parameters(found)
+        for stage in rule._stages():
+            stage._prepare(model)
         self.master = {
             name: cast(p, dtypes.float32) for name, p in found.items() if p.dtype in dtypes.HALVES
         }
         self.state = Pipeline(rule, found | self.master)
-        self._known = _Known(model)
+        # A frozenset, as neither the walk of a tree nor a compiled call's guard looks into one.
+        self._known = frozenset((path, p.shape, p.dtype) for path, p in _distinct_parameters(model))
 
     @property
     def lr(self) -> float:
@@ -54,16 +58,6 @@ class Optimiser(Node):
 
     def __repr__(self) -> str:
         return f"Optimiser({', '.join(repr(stage.rule) for stage in self.state)})"
-
-
-class _Known:
-    """What each parameter was at `setup`. Being no container, this is no part of any tree."""
-
-    def __init__(self, model: Any) -> None:
-        self.by_path = {
-            path: (name_of(path), x.shape, x.dtype in dtypes.HALVES or x.dtype)
-            for path, x in _distinct_parameters(model)
-        }
 
 
 def _distinct_parameters(model: Any) -> list[tuple[Path, Tensor]]:
@@ -167,23 +161,21 @@ def _refresh(master: Expr, rounded: Expr, p: Expr) -> Expr:
 
 def _matched(opt: Optimiser, model: Any, grad: Any) -> Step:
     """The parameters that are to move, with their gradients, once all have been checked."""
-    known, found = opt._known.by_path, _distinct_parameters(model)
+    known, found, device = opt._known, _distinct_parameters(model), _device(opt)
+    if len(found) != len(known):
+        _refuse(opt, found)
     names, moving, gradients = [], [], []
-    device = _device(opt)
     for path, p in found:
-        name, shape, dtype = known.get(path) or _unknown(path)
-        if p.shape != shape or (p.dtype is not dtype and not _same_kind(p, dtype)):
-            raise ValueError(
-                f"update: {name!r} is {p.dtype}{list(p.shape)}, but at setup it was "
-                f"{'half precision' if dtype is True else dtype}{list(shape)}. {_NO_MATCH}"
-            )
-        if p.device != (device or p.device):
+        name, shape, dtype = _name(path), p.shape, p.dtype
+        if (path, shape, dtype) not in known:
+            _refuse(opt, found)
+        if device and p.device != device:
             raise ValueError(
                 f"update: {name!r} is on {p.device}, but the optimiser is on {device}. {_NO_MATCH}"
             )
         if (g := _follow(grad, path)) is None or is_frozen(p):
             continue
-        wide = dtypes.float32 if dtype is True else p.dtype
+        wide = dtypes.float32 if name in opt.master else dtype
         if type(g) is not Tensor or g.dtype is not wide or g.shape != shape or g.device != p.device:
             g = _converted(name, g, p, wide)
         if p._readonly:
@@ -191,18 +183,20 @@ def _matched(opt: Optimiser, model: Any, grad: Any) -> Step:
         names.append(name)
         moving.append(p)
         gradients.append(g)
-    if len(found) != len(known):
-        missing = next(iter(known.keys() - dict(found).keys()))
-        raise ValueError(f"update: the model has no parameter {name_of(missing)!r}. {_NO_MATCH}")
     return Step(names, moving, gradients)
 
 
-def _same_kind(p: Tensor, dtype: Any) -> bool:
-    return p.dtype in dtypes.HALVES if dtype is True else bool(p.dtype == dtype)
+_name = functools.lru_cache(maxsize=1 << 14)(name_of)
 
 
-def _unknown(path: Path) -> Any:
-    raise ValueError(f"update: {name_of(path)!r} was not a parameter at setup. {_NO_MATCH}")
+def _refuse(opt: Optimiser, found: list[tuple[Path, Tensor]]) -> NoReturn:
+    before = {name_of(path): f"{dtype}{list(shape)}" for path, shape, dtype in opt._known}
+    now = {name_of(path): f"{p.dtype}{list(p.shape)}" for path, p in found}
+    name = next((x for x in (*now, *sorted(before)) if now.get(x) != before.get(x)), "")
+    raise ValueError(
+        f"update: the parameter {name!r} is {now.get(name, 'absent')}, but at setup it was "
+        f"{before.get(name, 'absent')}. {_NO_MATCH}"
+    )
 
 
 def _device(opt: Optimiser) -> str | None:

@@ -1,0 +1,127 @@
+"""Calls that all ranks make together. Those on tensors are host steps, which compile replays."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from tinyflux.core import dtypes, host
+from tinyflux.core.copying import assign
+from tinyflux.core.launch import duplicate
+from tinyflux.core.op import Derivative, Op, apply
+from tinyflux.core.tensor import Tensor
+from tinyflux.distributed.buckets import buckets, describe, packed, parts
+from tinyflux.distributed.engines import engine_for
+from tinyflux.distributed.world import Description, is_alone, world
+from tinyflux.ops.conversion import tensor
+from tinyflux.tree.identity import distinct, is_frozen
+from tinyflux.tree.structure import Tree, tensors
+
+_OPS = ("mean", "sum", "prod", "max", "min")
+
+
+class Collective(Op):
+    """Combines a row-major tensor over the ranks by `op`, or takes it from the rank `op`.
+
+    The derivative of a sum is that of the total of all the ranks' losses.
+    """
+
+    def __init__(self, name: str, op: str | int, description: Description) -> None:
+        self.name, self.op, self.description = name, op, description
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        return host.host_step(self.name, self._exchange, args[0])[0]
+
+    def _exchange(self, x: Tensor) -> list[Tensor]:
+        world.agree(self.name, self.description)
+        result, engine = duplicate(x), engine_for(x.device)
+        if result.size and isinstance(self.op, str):
+            world.wait(engine.all_reduce(result, self.op))
+        elif result.size:
+            world.wait(engine.broadcast(result, int(self.op)))
+        return [result]
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[Derivative]:
+        return [self.pushforward([dy], values)]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
+        if self.op != "sum":
+            raise TypeError(f"{self.name} has no derivative; only a sum or a mean over ranks has.")
+        return apply(self, (tangents[0],))
+
+
+def _exchange_tree(name: str, tree: Any, op: str | int, mean: bool = False) -> Any:
+    if isinstance(tree, numbers.Real):
+        exact = isinstance(tree, numbers.Integral) and not mean
+        number = tensor(tree, dtypes.int64 if exact else dtypes.float64)
+        return _exchange_tree(name, number, op, mean).item()
+    leaves = distinct(tensors(tree))
+    values = [leaf.value for leaf in leaves]
+    for leaf in leaves:
+        if leaf.value._readonly:
+            raise ValueError(
+                f"{name} works in place, but {leaf.name or 'the tensor'} is read-only."
+            )
+    collective = Collective(name, op, describe([leaf.name for leaf in leaves], values))
+    if not values:
+        world.agree(name)
+    for run in buckets(values):
+        vector = apply(collective, (packed(values[run]),))
+        if mean:
+            vector = vector / world.size if vector._is_float else vector // world.size
+        for x, result in zip(values[run], parts(vector, values[run]), strict=True):
+            assign(x, result)
+    return tree
+
+
+def all_reduce(tree: Tree, op: str = "mean") -> Tree:
+    """Combines each tensor and array in `tree` over the ranks, in place, and returns the tree.
+
+    `op` is "mean", "sum", "prod", "max" or "min". The mean of integers is rounded down. Given just
+    a Python number, it returns the result; one inside a tree is left as it is.
+    """
+    if op not in _OPS:
+        raise ValueError(f"all_reduce: op must be one of {_OPS}, but got {op!r}.")
+    if is_alone("all_reduce"):
+        return tree
+    return _exchange_tree(f"all_reduce({op})", tree, "sum" if op == "mean" else op, op == "mean")
+
+
+def broadcast(tree: Tree, root: int = 0) -> Tree:
+    """Gives every rank the values of rank `root`, in place. It takes trees as `all_reduce` does."""
+    alone = is_alone("broadcast")
+    if root not in range(world.size):
+        raise ValueError(
+            f"broadcast: root must be one of the {world.size} ranks, but got {root!r}."
+        )
+    return tree if alone else _exchange_tree(f"broadcast from rank {root}", tree, int(root))
+
+
+def broadcast_model(caller: str, model: Any) -> None:
+    """As `broadcast`, once it has checked that the ranks tie and freeze the same parameters too."""
+    if not is_alone(caller):
+        leaves = distinct(tensors(model))
+        found = describe([leaf.name for leaf in leaves], [leaf.value for leaf in leaves])
+        frozen = [", frozen" * is_frozen(leaf.value) for leaf in leaves]
+        world.agree(caller, tuple((k, v + f) for (k, v), f in zip(found, frozen, strict=True)))
+        broadcast([leaf.value for leaf in leaves if not leaf.value._readonly])
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value`, which may be anything that pickles, in a list by rank."""
+    if world.size == 1:
+        return [value]
+    world.agree("gather")
+    return list(world.comm.allgather(value))
+
+
+def barrier() -> None:
+    """Waits until every rank has got here."""
+    if not is_alone("barrier"):
+        host.host_step("barrier", _meet)
+
+
+def _meet() -> list[Tensor]:
+    world.agree("barrier")
+    return []

@@ -1,0 +1,91 @@
+"""What `train` shows its callbacks, and how metrics are averaged."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tinyflux import distributed
+from tinyflux.core.tensor import Tensor
+from tinyflux.optim import Optimiser
+from tinyflux.tree.structure import leaves
+
+
+@dataclasses.dataclass
+class Run:
+    """A call of `train` in progress."""
+
+    loss: Callable[..., Any]
+    model: Any
+    data: Any
+    opt: Optimiser
+    epochs: int
+    epoch: int = 0
+    """How many epochs have ended."""
+    step: int = 0
+    """How many batches have been trained on, in all epochs."""
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    """After a step, that step's. After an epoch, its averages, to which callbacks may add."""
+    stop: bool = False
+    """Set this to end training. Under `distributed`, set it on every rank."""
+
+
+class Callback:
+    """Subclass this and override any of the hooks. They run in the order of the callbacks."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first step."""
+
+    def on_step(self, run: Run) -> None:
+        """After each update."""
+
+    def on_epoch(self, run: Run) -> None:
+        """After each epoch."""
+
+    def on_end(self, run: Run) -> None:
+        """When training ends, for whatever reason."""
+
+
+def arguments(batch: Any) -> tuple[Any, ...]:
+    """What follows the model in a call of the loss."""
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+
+
+def metrics_of(result: Any) -> dict[str, float]:
+    """The numbers in what a loss returned: a scalar, or a tuple of one and dicts of others."""
+    first, *rest = result if isinstance(result, tuple) else (result,)
+    found = dict(first) if isinstance(first, Mapping) else {"loss": first}
+    for extra in [result._asdict()] if hasattr(result, "_fields") else rest:
+        if isinstance(extra, Mapping):
+            found |= extra
+    return {
+        name: float(x.item() if hasattr(x, "item") else x)
+        for name, x in found.items()
+        if isinstance(x, int | float) or getattr(x, "size", None) == 1
+    }
+
+
+class Averages:
+    """Means of metrics over batches, each weighted by its number of samples."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
+    def add(self, metrics: Mapping[str, float], batch: Any) -> None:
+        arrays = (x for _, x, _ in leaves(batch) if isinstance(x, Tensor | np.ndarray) and x.ndim)
+        weight = next(map(len, arrays), 1)
+        for name, value in metrics.items():
+            sums = self._sums.setdefault(name, [0.0, 0.0])
+            sums[0] += weight * value
+            sums[1] += weight
+
+    def means(self, over_ranks: bool = False) -> dict[str, float]:
+        """Every rank must ask for those `over_ranks`, and all get the same."""
+        sums = {name: np.array(pair) for name, pair in self._sums.items()}
+        if over_ranks and distributed.size() > 1:
+            distributed.all_reduce(sums, "sum")
+        return {name: float(total / max(weight, 1)) for name, (total, weight) in sums.items()}
