@@ -8,6 +8,7 @@ import numpy as np
 from tinyflux.core.tensor import Tensor
 from tinyflux.io import limits
 from tinyflux.io.limits import CheckpointError
+from tinyflux.ops.dlpack import from_dlpack
 from tinyflux.tree.structure import leaves
 
 Entries: TypeAlias = dict[str, Any]
@@ -36,6 +37,8 @@ def entries_of(tree: Any) -> Entries:
     items = []
     for leaf in leaves(tree):
         value = leaf.value.item() if isinstance(leaf.value, np.generic) else leaf.value
+        if not isinstance(value, ARRAYS) and hasattr(value, "__dlpack__"):
+            value = from_dlpack(value)  # as in a PyTorch module's live state dict
         if isinstance(value, ARRAYS + SCALARS):
             items.append((leaf.name, value))
         elif not callable(value):

@@ -6,22 +6,37 @@ An array arrives with Julia's axes reversed, which already suits whatever is lai
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tinyflux import nn
 from tinyflux.io.flat import ARRAYS, Entries, join
 from tinyflux.nn.containers import Sequence
 from tinyflux.tree.structure import children, unwrap
 
+_SECOND_BIAS = "second_bias"
+_CELL_FIELDS = {
+    "weight_ih": ["Wi"],
+    "weight_hh": ["Wh"],
+    "bias_ih": ["bias", "b"],
+    "bias_hh": [_SECOND_BIAS],
+}
 _FIELDS = {
     "weight": ("γ", "scale", "diag.scale"),  # noqa: RUF001
     "bias": ("β", "diag.bias"),
     "running_mean": ("μ",),
-    "running_var": ("σ²",),  # noqa: RUF001
+    "running_var": ("σ²",),
     "layer": ("layers",),
+    **{
+        ours + suffix: tuple(cell + name for name in names)
+        for suffix, cell in (("", ""), ("_l0", "cell."))
+        for ours, names in _CELL_FIELDS.items()
+    },
 }
 
 
 def from_flux(tree: Any, entries: Entries) -> Entries:
     """`entries` under our names. A key that `rename` has already made ours is laid out too."""
+    entries = _with_our_cells(entries)
     known = {key.rsplit(".", depth)[0] for key in entries for depth in range(key.count(".") + 1)}
     result, left = {}, dict(entries)
     pairs = list(_pairs(tree, None, "", "", known, ()))
@@ -31,6 +46,24 @@ def from_flux(tree: Any, entries: Entries) -> Entries:
             left.pop(key, None)
             result[ours] = _laid_out(owner, key, entries)
     return left | result
+
+
+def _with_our_cells(entries: Entries) -> Entries:
+    """Gives each recurrent cell the four weights that ours have."""
+    entries = dict(entries)
+    for cell in [key.removesuffix("Wh") for key in entries if key.rpartition(".")[2] == "Wh"]:
+        if isinstance(bias := entries.get(cell + "bias", entries.get(cell + "b")), ARRAYS):
+            entries[cell + _SECOND_BIAS] = np.zeros(bias.shape, bias.dtype)
+        if (last := entries.pop(cell + "Wh_h\u0303", None)) is not None:  # GRUv3's third gate
+            entries[cell + "Wh"] = np.hstack([entries[cell + "Wh"][:, : 2 * len(last)], last])
+        # Before 0.15, Flux kept the running state, and an initial one that could be trained.
+        running = cell.removesuffix("cell.") + "state"
+        for key in (running, f"{running}.1", f"{running}.2"):
+            entries.pop(key, None)
+        for key in (f"{cell}state0", f"{cell}state0.1", f"{cell}state0.2"):
+            if key in entries and not np.any(entries[key]):
+                del entries[key]
+    return entries
 
 
 def _pairs(
@@ -60,9 +93,11 @@ def _laid_out(owner: Any, key: str, entries: Entries) -> Any:
     x = entries[key]
     if not isinstance(x, ARRAYS) or x.ndim < 2:
         return x
+    if isinstance(owner, nn.WeightNorm):  # Its `g` has the axes of the weight.
+        owner = owner.layer
     if isinstance(owner, nn.Conv | nn.ConvTranspose):
         parent = key.rpartition(".")[0]
         is_crosscor = join(parent, "stride.1") in entries and join(parent, "groups") not in entries
-        return x if is_crosscor else x[(..., *[slice(None, None, -1)] * (x.ndim - 2))]
+        return x if is_crosscor else np.flip(x, tuple(range(2, x.ndim)))
     like_data = isinstance(owner, nn.Embedding | nn.EmbeddingBag) or key.endswith(("scale", "bias"))
     return x if like_data else x.T

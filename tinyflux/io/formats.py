@@ -46,7 +46,7 @@ def reading(path: Path) -> Iterator[MappedFile]:
         if isinstance(error, ImportError | MemoryError) or getattr(error, "errno", None):
             raise  # The fault is not in the file.
         raise CheckpointError(
-            f"cannot read {path}: it is damaged ({type(error).__name__}: {str(error):.200})."
+            f"cannot read {path}: it is damaged ({type(error).__name__}: {error!s:.200})."
         ) from error
 
 

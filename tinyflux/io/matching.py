@@ -10,7 +10,6 @@ import numpy as np
 from tinyflux.core import copying, dtypes, host
 from tinyflux.core.tensor import Tensor
 from tinyflux.io.flat import ARRAYS, Entries
-from tinyflux.io.limits import CheckpointError
 from tinyflux.io.mapped import copy_into, pieces, tensor_dtype
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.creation import empty_like

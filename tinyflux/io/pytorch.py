@@ -97,9 +97,9 @@ def _unfold(item: Any, storage: Callable[[str], NDArray]) -> Any:
         return Skipped(type(item).__name__)
     match item.name.replace("__builtin__.", "builtins.").replace("numpy.core.", "numpy._core."):
         case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
-            return _tensor(storage, *item.args[:4], None, *item.args[6:])
+            return _tensor(storage, item.args[:4], None, *item.args[6:])
         case "torch._utils._rebuild_tensor_v3":
-            return _tensor(storage, *item.args[:4], *item.args[6:])
+            return _tensor(storage, item.args[:4], *item.args[6:])
         case "builtins.dict" | "collections.OrderedDict" | "collections.Counter":
             return _pairs(item, item.args[:1])
         case "collections.defaultdict":
@@ -159,24 +159,22 @@ def _storage_dtype(kind: Global) -> DType:
 
 def _tensor(
     storage: Callable[[str], NDArray],
-    reference: Call,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
+    view: tuple[Any, ...],
     element: Global | None,
     flags: Call | None = None,
 ) -> NDArray | Skipped:
+    reference, offset, shape, strides = view
     if reference.function is not PERSISTENT:
         raise TypeError("a tensor has no storage")
-    _, kind, key, _, _, *view = reference.args
+    _, kind, key, _, _, *part = reference.args
     if element is not None and element.name.removeprefix("torch.") not in _DTYPES:
         return Skipped(f"tensor of {element.name}")
     if flags is not None and flags.pairs:
         return Skipped("lazily negated or conjugated tensor")
     dtype = _DTYPES[element.name.removeprefix("torch.")] if element else _storage_dtype(kind)
     offset = operator.index(offset)
-    if view and view[0] is not None:  # Before PyTorch 1.0, a storage could be part of another.
-        offset += operator.index(view[0][1])
+    if part and part[0] is not None:  # Before PyTorch 1.0, a storage could be part of another.
+        offset += operator.index(part[0][1])
     shape, strides = _sizes(shape), _sizes(strides)
     if not math.prod(shape):
         return np.empty(shape, dtype)

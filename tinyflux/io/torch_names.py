@@ -48,6 +48,11 @@ def _synonyms(node: Node) -> Iterator[tuple[str, str]]:
     """Our name and PyTorch's for the same tensor, the current spelling first."""
     if isinstance(node, nn.MultiHeadAttention):  # when keys or values have sizes of their own
         yield from ((f"{name}.weight", f"{name}_weight") for name in _PROJECTIONS)
+    if isinstance(node, nn.WeightNorm):
+        for i, (ours, letter) in enumerate((("g", "g"), (f"layer.{node.name}", "v"))):
+            yield ours, f"parametrizations.{node.name}.original{i}"
+            yield ours, f"{node.name}_{letter}"
+        yield from ((f"layer.{key}", key) for key in entries_of(node.layer) if key != node.name)
 
 
 def _unpack(layer: nn.MultiHeadAttention, prefix: str, entries: Entries) -> None:
