@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test test-models lint format bench clean
 
 demo: build $(VENV)/.examples
 	$(BIN)/python examples/mnist.py $(ARGS)
 
 test: build $(VENV)/.examples $(VENV)/.test $(VENV)/.mpich
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+test-models: build $(VENV)/.test
+	TINYFLUX_TEST_HUB=1 $(BIN)/python -m pytest -q -s tests/models/test_pretrained.py $(ARGS)
 
 bench: build $(VENV)/.examples $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

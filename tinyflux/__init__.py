@@ -1,6 +1,6 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
-from tinyflux import distributed, init, losses, nn, optim
+from tinyflux import distributed, init, losses, models, nn, optim
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
 from tinyflux.compiler.compiled import CompileError, CompileWarning, compile

@@ -1,0 +1,38 @@
+"""tinyflux's side of benchmarks/inference.py."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tinyflux as fx
+from tinyflux import nn
+
+Call = Callable[[], fx.Tensor]
+
+
+def decode(name: str, prompt: list[int], count: int) -> Call:
+    model = fx.models.from_pretrained(name)
+    return lambda: model.generate([prompt], count, stop=())
+
+
+def classify(folder: Path, batch: int, compiled: bool) -> Call:
+    model = fx.models.from_pretrained(folder)
+    model = fx.compile(model, strict=True) if compiled else model
+    images = fx.tensor(np.random.default_rng(0).random((batch, 3, 224, 224), np.float32))
+    return lambda: model(images)
+
+
+def load(path: Path, sizes: Sequence[int]) -> Call:
+    model = nn.Chain(*itertools.starmap(nn.Dense, itertools.pairwise(sizes)))
+    return lambda: fx.loadmodel(model, path)[0].weight[-1]
+
+
+def build(task: str, *args: Any) -> Call:
+    return {"decode": decode, "classify": classify, "load": load}[task](*args)
+
+
+def summarise(result: fx.Tensor) -> float:
+    return float(np.abs(result.numpy()).sum())

@@ -1,0 +1,77 @@
+"""PyTorch's side of benchmarks/inference.py."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tinyflux.backend.extras import require
+
+Call = Callable[[], torch.Tensor]
+
+
+def _transformers() -> Any:
+    module = require("transformers", "bench", "This benchmark")
+    module.logging.set_verbosity_error()
+    module.logging.disable_progress_bar()
+    return module
+
+
+def decode(name: str, prompt: list[int], count: int) -> Call:
+    model = _transformers().AutoModelForCausalLM.from_pretrained(name)
+    ids = torch.tensor([prompt])
+    return lambda: model.generate(ids, max_new_tokens=count, do_sample=False, eos_token_id=None)
+
+
+def save_resnet(folder: Path) -> None:
+    transformers = _transformers()
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+
+
+def classify(folder: Path, batch: int) -> Call:
+    model = _transformers().ResNetForImageClassification.from_pretrained(folder)
+    images = torch.tensor(np.random.default_rng(0).random((batch, 3, 224, 224), np.float32))
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.inplace = True  # as in timm and torchvision
+    model, images = (x.to(memory_format=torch.channels_last) for x in (model, images))
+    return lambda: model(images).logits
+
+
+def _dense(sizes: Sequence[int]) -> torch.nn.Sequential:
+    return torch.nn.Sequential(*itertools.starmap(torch.nn.Linear, itertools.pairwise(sizes)))
+
+
+def save_dense(folder: Path, sizes: Sequence[int]) -> int:
+    state = _dense(sizes).state_dict()
+    torch.save(state, folder / "dense.pt")
+    safetensors.torch.save_file(state, folder / "dense.safetensors")
+    return sum(x.nbytes for x in state.values())
+
+
+def load(path: Path, sizes: Sequence[int]) -> Call:
+    model = _dense(sizes)
+
+    def call() -> torch.Tensor:
+        is_pickle = path.suffix == ".pt"
+        state = torch.load(path, mmap=True) if is_pickle else safetensors.torch.load_file(path)
+        model.load_state_dict(state)
+        return model[0].weight[-1]
+
+    return call
+
+
+def build(task: str, *args: Any) -> Call:
+    call = {"decode": decode, "classify": classify, "load": load}[task](*args)
+    return torch.inference_mode()(call)
+
+
+def summarise(result: torch.Tensor) -> float:
+    return result.detach().abs().sum().item()

@@ -1,0 +1,65 @@
+"""The parts that the transformers share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tinyflux import nn
+from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.init import Initializer
+from tinyflux.ops import random
+from tinyflux.ops.activations import Activation
+from tinyflux.ops.conversion import asarray
+
+
+def small_normal(shape: tuple[int, ...]) -> Tensor:
+    """How all of these models start their weights."""
+    return random.normal(shape, 0, 0.02)
+
+
+def feed_forward(dims: int, hidden: int, activation: Activation, init: Initializer) -> nn.Chain:
+    return nn.Chain(
+        up=nn.Dense(dims, hidden, activation, init=init), down=nn.Dense(hidden, dims, init=init)
+    )
+
+
+class Block(nn.Layer):
+    """Attention and then a feed-forward layer, each normalising its input and adding to it."""
+
+    def __init__(
+        self,
+        norm: Callable[[], nn.Layer],
+        attention: nn.MultiHeadAttention,
+        mlp: nn.Layer,
+        dropout: float = 0.0,
+    ) -> None:
+        self.norm1, self.attention = norm(), attention
+        self.norm2, self.mlp = norm(), mlp
+        self.drop = nn.Dropout(dropout)
+
+    def __call__(self, x: Tensor, **attention: Any) -> Tensor:
+        x = x + self.drop(self.attention(self.norm1(x), **attention))
+        return x + self.drop(self.mlp(self.norm2(x)))
+
+
+class TextModel(nn.Layer):
+    """A model that is called on token ids."""
+
+    embed: nn.Embedding
+    max_len: int | None = None
+
+    def _tokens(self, ids: TensorLike) -> Tensor:
+        ids = asarray(ids, device=self.embed.weight.device)
+        if ids.ndim not in (1, 2):
+            raise self._error("token ids of shape (N, T) or (T,)", ids)
+        if self.max_len is not None and ids.shape[-1] > self.max_len:
+            raise self._error(f"at most {self.max_len} tokens", ids, "Truncate the text.")
+        return ids
+
+    def _key_mask(self, mask: TensorLike | None, shape: tuple[int, ...]) -> Tensor | None:
+        """A tokenizer's mask, which is 0 for padding, as attention takes it."""
+        if mask is None:
+            return None
+        mask = asarray(mask, device=self.embed.weight.device)
+        if mask.shape != shape:
+            raise self._error(f"a mask of shape {shape}", mask)
+        return (mask != 0)[..., None, None, :]
