@@ -57,7 +57,7 @@ POLYNOMIALS = {
     "kLog": (even(lambda s: (2 * mp.atanh(s) / s - 2) / s**2), (0, 0.02944), (3, 7)),
     "kSin": (even(lambda r: (mp.sin(r) - r) / r**3), (0, 0.65), (3, 6)),
     "kCos": (even(lambda r: (mp.cos(r) - 1) / r**2), (0, 0.65), (4, 7)),
-    "kAtan": (even(lambda a: (mp.atan(a) - a) / a**3), (0, 1), (9, 20)),
+    "kAtan": (even(lambda a: (mp.atan(a) - a) / a**3), (0, 0.1716), (5, 11)),
     "kErf": (even(lambda a: mp.erf(a) / a - 1), (0, 0.7657), (6, 12)),
 }
 

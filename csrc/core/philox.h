@@ -16,8 +16,10 @@
 
 #if defined(__CUDACC__)
 #define TINYFLUX_PORTABLE __device__ __forceinline__
+#define TINYFLUX_UNROLLED _Pragma("unroll")
 #else
 #define TINYFLUX_PORTABLE [[gnu::always_inline]] inline
+#define TINYFLUX_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
 namespace tinyflux::philox {
@@ -35,7 +37,7 @@ TINYFLUX_PORTABLE Pair<typename M::Bits> block(Word seed, Word draw, typename M:
   // Only the low halves matter, so the high ones are left to hold what they may.
   Bits c0 = number, c1 = number >> 32, c2 = Bits{} + draw, c3 = Bits{} + (draw >> 32);
   Word k0 = seed, k1 = seed >> 32;
-  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
+  TINYFLUX_UNROLLED for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
     Bits p0 = M::widening(c0, 0xD2511F53), p1 = M::widening(c2, 0xCD9E8D57);
     c0 = (p1 >> 32) ^ c1 ^ k0;
     c1 = p1;
@@ -58,16 +60,17 @@ TINYFLUX_PORTABLE Pair<typename M::Real> normals(Pair<typename M::Bits> block) {
   Real n = (4503599627370496.0 + 1023) - M::real(u >> 52 | two_to_52);
   Real m = M::real((u << 12 >> 12) + root_half);
   Real s = (m - 1.0) / (m + 1.0), s2 = M::product(s, s), series = Real{} + 4.0 / 19;
-  for (int k = 17; k > 0; k -= 2) series = M::product(series, s2) + 4.0 / k;
+  TINYFLUX_UNROLLED for (int k = 17; k > 0; k -= 2) series = M::product(series, s2) + 4.0 / k;
   Real radius = M::sqrt(M::product(n, Real{} + 1.3862943611198906) - M::product(series, s));
 
   // An angle within an eighth of a turn of zero. Two spare bits reflect it around the circle.
   Real angle = M::product(M::real(block.second >> 12 | one) - 1.5, Real{} + 1.5707963267948966);
   Real a2 = M::product(angle, angle), sine{}, cosine{};
   double factorial = 20922789888000;  // 16!
-  for (int k = 16; k >= 0; factorial /= k ? k * (k - 1) : 1, k -= 2) {
+  TINYFLUX_UNROLLED for (int k = 16; k >= 0; k -= 2) {
     sine = 1 / (factorial * (k + 1)) - M::product(sine, a2);
     cosine = 1 / factorial - M::product(cosine, a2);
+    if (k) factorial /= k * (k - 1);
   }
   Bits x = M::bits(M::product(radius, cosine));
   Bits y = M::bits(M::product(radius, M::product(sine, angle)));

@@ -1,6 +1,6 @@
 // Batch, group and instance norm:  y = activation((x - mean) * rstd * weight + bias).
 //
-//   channel_norm           y, statistics, running_mean?, running_var?,
+//   channel_norm           y?, statistics, running_mean?, running_var?,
 //                          x, weight?, bias?, eps, momentum
 //   channel_norm_backward  dx?, dweight?, dbias?, dy, x, statistics, weight?, bias?
 //
@@ -130,10 +130,11 @@ class Forward : public ChannelNorm<T> {
   void run(const Launch& launch) const override {
     this->for_each_block(launch, [&](int64_t block, const Scratch& s) {
       const T* x = launch.get<T>(kX) + block * this->block_size_;
-      T* y = launch.get<T>(kY) + block * this->block_size_;
       T* mean = launch.get<T>(kStatistics) + block * groups_;
       T* rstd = mean + this->blocks_ * groups_;
       find_statistics(launch, x, s, mean, rstd);
+      if (!launch.data[kY]) return;
+      T* y = launch.get<T>(kY) + block * this->block_size_;
       this->fill_tables(s, mean, rstd, launch.get<T>(kWeight), launch.get<T>(kBias));
       loop_.map([=, activation = this->activation_](int64_t row, auto at, auto constant) {
         Vec<T> z = (at.load(x + row) - constant(s.mean)) * constant(s.scale) + constant(s.shift);

@@ -486,9 +486,13 @@ inline V tan(V x) {
 
 template <class V>
 inline V atan(V x) {
-  V a = fabs(x), t = a > 1 ? 1 / a : a, z = t * t;
+  // The nearest of 0, pi / 4 and pi / 2, plus the angle whose tangent is t.
+  using T = Lane<V>;
+  const V a = fabs(x), one = splat(T(1)), eighth_turn = splat(std::numbers::pi_v<T> / 4);
+  auto low = a<std::numbers::sqrt2_v<T> - 1, high = a> std::numbers::sqrt2_v<T> + 1;
+  V t = (low ? a : high ? -one : a - 1) / (low ? one : high ? a : a + 1), z = t * t;
   V y = detail::polynomial(z, detail::Format<V>::kAtan) * (z * t) + t;
-  return copysign(a > 1 ? std::numbers::pi_v<Lane<V>> / 2 - y : y, x);
+  return copysign(low ? y : y + (high ? 2 * eighth_turn : eighth_turn), x);
 }
 
 template <class V>

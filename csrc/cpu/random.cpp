@@ -10,7 +10,8 @@
 //   0 uniform    float32: u = (word32 >> 8) / 2^24. float64: u = (word64 >> 11) / 2^53.
 //                Gives a + (b - a) u in that dtype, or a where this rounds to b.
 //   1 normal     a + b z in float64, then rounded, with z from `philox::normals`.
-//   2 integer    int64: a + the high half of word64 (b - a), for integers a and b.
+//   2 integer    int64: a + the high half of word64 (b - a), for integers a and b. They wrap
+//                around, so that b = a stands for a range of 2^64.
 //   3 bernoulli  bool: whether word32 >> 1 is below a 2^31, rounded.
 #include "cpu/random.h"
 
@@ -79,12 +80,16 @@ void generate(const philox::Word* state, int64_t first_block, int64_t count, Wor
   constexpr auto indices = std::make_integer_sequence<int, lanes>();
   const philox::Word seed = state[0], draw = state[1];
   Bits number = iota<philox::Word>() + first_block;
-  for (int64_t i = 0; i < count; i += step, number += lanes) {
-    auto block = philox::block<Arithmetic>(seed, draw, number);
+  // One block is a long chain of dependent steps. Two short loops overlap more of them than one.
+  philox::Pair<Bits> blocks[kBlocks / lanes];
+  for (int64_t i = 0; i * step < count; ++i, number += lanes) {
+    blocks[i] = philox::block<Arithmetic>(seed, draw, number);
+  }
+  for (int64_t i = 0; i * step < count; ++i) {
     if constexpr (std::is_same_v<Word, double>) {
-      interleave(words + i, philox::normals<Arithmetic>(block), indices);
+      interleave(words + i * step, philox::normals<Arithmetic>(blocks[i]), indices);
     } else {
-      interleave(words + i, block, indices);
+      interleave(words + i * step, blocks[i], indices);
     }
   }
 }
@@ -137,7 +142,9 @@ void normal(double* z, int64_t count, T* out, const Launch& launch) {
 
 void integer(const uint64_t* words, int64_t count, int64_t* out, const Launch& launch) {
   const uint64_t low = *launch.get<int64_t>(kA), range = *launch.get<int64_t>(kB) - low;
-  for (int64_t i = 0; i < count; ++i) out[i] = low + uint64_t(__uint128_t{words[i]} * range >> 64);
+  for (int64_t i = 0; i < count; ++i) {
+    out[i] = low + (range ? uint64_t(__uint128_t{words[i]} * range >> 64) : words[i]);
+  }
 }
 
 void bernoulli(const uint32_t* words, int64_t count, bool* out, const Launch& launch) {

@@ -32,6 +32,20 @@ def stepped(x):
 LAYOUTS = [np.ascontiguousarray, channels_last, np.asfortranarray, stepped]
 
 
+def converted(layer, dtype):
+    return fx.fmap(lambda x: x.astype(dtype), layer)
+
+
+def paired(layer, module, dtype):
+    """Gives both the same random state. The module is float64, for an exact reference."""
+    layer, module = converted(layer, dtype), module.double()
+    for seed, (name, value) in enumerate(fx.state(layer).items()):
+        numbers = normal(*value.shape, dtype=dtype, seed=seed)
+        value[...] = numbers = numbers**2 + 0.5 if name == "running_var" else numbers
+        getattr(module, name).data.copy_(torch.tensor(numbers))
+    return layer, module
+
+
 def plain_definitions():
     return mock.patch.object(Fused, "__call__", lambda op, *args: op.plain(*args))
 
@@ -80,13 +94,13 @@ def torch_with_gradients(module, x):
 def assert_agrees(layer, module, x, kernel=None):
     """`layer` matches `module`, both as it is and by its plain definition, and runs `kernel`."""
     expected, tolerance = torch_with_gradients(module, x), TOLERANCE[x.dtype]
-    twin = fx.fmap(lambda value: value.copy(), layer) if isinstance(layer, fx.nn.Layer) else layer
+    twin = converted(layer, x.dtype) if isinstance(layer, fx.nn.Layer) else layer
     with launches() as names:
         results = with_gradients(layer, x)
     assert {result.dtype for result in results} == {x.dtype}
     assert_close(results, expected, tolerance)
     if kernel:
-        assert {kernel, f"{kernel}_backward"} <= set(names)
+        assert sum(name.startswith(kernel) for name in names) >= 2  # forward and backward
         with plain_definitions():
             assert_close(with_gradients(twin, x), expected, tolerance)
         assert_close(list(fx.state(twin).values()), list(fx.state(layer).values()), tolerance)

@@ -8,7 +8,9 @@ from tests.kernels.agreement import (
     assert_agrees,
     assert_repeats_on_any_threads,
     channels_last,
+    converted,
     normal,
+    paired,
     with_gradients,
 )
 from tests.ops.entry import assert_close
@@ -16,16 +18,6 @@ from tinyflux import nn
 
 DTYPES = [fx.float32, fx.float64]
 IMAGES = [(8, 4), (300, 3), (5, 70, 3), (3, 16, 5, 7), (4, 3, 9, 9), (2, 6, 2, 3, 4), (7, 1, 20)]
-
-
-def paired(layer, module, dtype):
-    """Gives both the same random state. The module is float64, for an exact reference."""
-    layer, module = (fx.f64 if dtype == fx.float64 else fx.f32)(layer), module.double()
-    for seed, (name, value) in enumerate(fx.state(layer).items()):
-        numbers = normal(*value.shape, dtype=dtype, seed=seed)
-        value[...] = numbers = numbers**2 + 0.5 if name == "running_var" else numbers
-        getattr(module, name).data.copy_(torch.tensor(numbers))
-    return layer, module
 
 
 def by_rank(prefix, shape):
@@ -153,8 +145,8 @@ def test_residual_connections_and_constant_inputs(layer):
 
 @pytest.mark.parametrize("layer", SMALL, ids=nn.Layer._title)
 def test_an_empty_batch_changes_nothing(layer):
-    layer = fx.f32(layer)
-    before = fx.f32(layer)
+    layer = converted(layer, fx.float32)
+    before = converted(layer, fx.float32)
     y, dx, *gradients = with_gradients(layer, np.zeros((0, 4, 3), np.float32))
     assert y.shape == dx.shape == (0, 4, 3)
     assert not any(gradient.any() for gradient in gradients)
@@ -165,9 +157,9 @@ def test_an_empty_batch_changes_nothing(layer):
 @pytest.mark.parametrize("dtype", [fx.float16, fx.bfloat16], ids=str)
 def test_half_precision_passes_through(layer, dtype):
     x = normal(5, 4, 3).astype(dtype)
-    results = with_gradients(fx.bf16(layer), x)
+    results = with_gradients(converted(layer, fx.float32), x)
     assert [value.dtype for value in results[:3]] == [dtype, dtype, fx.float32]
-    assert_close(results, with_gradients(fx.f32(layer), x.astype(np.float32)), 3e-2)
+    assert_close(results, with_gradients(converted(layer, fx.float32), x.astype(np.float32)), 3e-2)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +173,7 @@ def test_half_precision_passes_through(layer, dtype):
     ids=["pixels", "planes", "groups", "rows"],
 )
 def test_threads(layer, x):
-    assert_repeats_on_any_threads(fx.f64(layer), x)
+    assert_repeats_on_any_threads(converted(layer, fx.float64), x)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])

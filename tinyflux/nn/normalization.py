@@ -86,6 +86,10 @@ class _TrackingNorm(_ChannelNorm):
         self.running_mean = zeros(self.channels, dtype) if track_stats else None
         self.running_var = ones(self.channels, dtype) if track_stats else None
 
+    def _running(self) -> tuple[Tensor, Tensor] | None:
+        mean, variance = self.running_mean, self.running_var
+        return None if mean is None or variance is None else (mean, variance)
+
 
 class BatchNorm(_TrackingNorm):
     """`activation((x - mean) / sqrt(variance + eps) * weight + bias)` per channel of (N, C, ...).
@@ -117,9 +121,8 @@ class BatchNorm(_TrackingNorm):
         self._track(momentum, eps, track_stats)
 
     def __call__(self, x: TensorLike) -> Tensor:
-        weight, mean, variance = self.weight, self.running_mean, self.running_var
-        x = self._images(x, mean if weight is None else weight)
-        running = None if mean is None or variance is None else (mean, variance)
+        weight, running = self.weight, self._running()
+        x = self._images(x, self.running_mean if weight is None else weight)
         training = running is None or self.training
         if training and x.size <= self.channels:
             running = None
@@ -158,14 +161,12 @@ class InstanceNorm(_TrackingNorm):
         self._track(momentum, eps, track_stats)
 
     def __call__(self, x: TensorLike) -> Tensor:
-        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
-        x = self._images(x, mean if weight is None else weight, axes=3)
-        if mean is not None and variance is not None:
+        weight, bias, running = self.weight, self.bias, self._running()
+        x = self._images(x, self.running_mean if weight is None else weight, axes=3)
+        if running is not None:
             if not self.training:
-                return batch_norm(
-                    x, weight, bias, (mean, variance), False, 0, self.eps, self.activation
-                )
-            self._observe(cast(stop_gradient(x), mean.dtype), (mean, variance))
+                return batch_norm(x, weight, bias, running, False, 0, self.eps, self.activation)
+            self._observe(cast(stop_gradient(x), running[0].dtype), running)
         return group_norm(x, self.channels, weight, bias, self.eps, self.activation)
 
     def _observe(self, x: Tensor, running: tuple[Tensor, Tensor]) -> None:

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from tinyflux.core import dtypes
-from tinyflux.core.copying import cast
 from tinyflux.core.tensor import Shape, Tensor, TensorLike
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.conversion import asarray
@@ -57,12 +55,20 @@ class _SlidingPool(_Pool):
 
     def __call__(self, x: TensorLike) -> Tensor:
         x = self._images(x, self._count())
-        windows = self._windows(x.shape[2:])
-        if min(windows.outputs) < 1:
+        if (windows := self._fitted(x.shape[2:])) is None:
             raise self._error(
                 "images at least as large as its window", x, "Pad them, or pool less."
             )
         return type(self)._pool(x, windows)
+
+    def _fitted(self, lengths: Shape) -> Windows | None:
+        """The windows over images of these lengths, or None if it cannot take them."""
+        if 0 in lengths or len(lengths) not in (
+            (count,) if (count := self._count()) else (1, 2, 3)
+        ):
+            return None
+        windows = self._windows(lengths)
+        return windows if min(windows.outputs) > 0 else None
 
     def _count(self) -> int:
         options = (self.window, self.stride, self.pad)
@@ -140,5 +146,4 @@ class GlobalMeanPool(_Pool):
 
     def __call__(self, x: TensorLike) -> Tensor:
         x = self._images(x)
-        x = x if x._is_float else cast(x, dtypes.float32)
-        return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+        return mean_pool(x, Windows(x.shape[2:], (1,) * (x.ndim - 2)))

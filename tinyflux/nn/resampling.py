@@ -9,31 +9,14 @@ import numpy as np
 from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, cast
-from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.axes import as_shape
-from tinyflux.ops.conversion import asarray, tensor
-from tinyflux.ops.ufunc import fuse
+from tinyflux.ops.conversion import asarray
+from tinyflux.ops.resampling import linear, nearest
 
 _MODES = {"nearest": None, "linear": None, "bilinear": 2, "trilinear": 3}
 """With the number of axes that each needs, if it is particular."""
-
-
-@fuse()
-def _interpolate(low: Expr, high: Expr, fraction: Expr) -> Expr:
-    return (1 - fraction) * low + fraction * high
-
-
-def _tile(x: Tensor, blocks: Tensor, factors: Sequence[int]) -> Tensor:
-    """Larger images, laid out as `x` is. `blocks` broadcasts to (N, C, H, factor, W, ...)."""
-    shape, split = list(blocks.shape[:2]), list(blocks.shape[:2])
-    for length, factor in zip(x.shape[2:], factors, strict=True):
-        shape.append(length * factor)
-        split += length, factor
-    y = _C.empty(shape, x.dtype, x.device, x._order)
-    assign(y.reshape(split), blocks)
-    return y
 
 
 class Upsample(Layer):
@@ -70,20 +53,16 @@ class Upsample(Layer):
     def __call__(self, x: TensorLike) -> Tensor:
         x = asarray(x)
         sizes, steps = self._geometry(x)
-        lengths = x.shape[2:]
-        if self.mode == "nearest":
-            factors = [round(1 / step) for step in steps]
-            if steps == [1 / max(factor, 1) for factor in factors]:
-                return _tile(x, x[(..., *[slice(None), None] * len(factors))], factors)
-        elif not x._is_float:
+        if self.mode != "nearest" and not x._is_float:
             x = cast(x, dtypes.float32)
-        resize = _nearest if self.mode == "nearest" else self._linear
-        # Indexing gives row-major results, so it is done with the axes in their memory order.
-        order = x._order
-        y = x._permute(order)
-        for axis in reversed(range(len(lengths))):
-            y = resize(y, order.index(axis + 2), sizes[axis], steps[axis])
-        return y._permute([order.index(axis) for axis in range(x.ndim)])
+        # The last axis is the slowest to work along, so it goes first, while the image is small.
+        for axis in reversed(range(2, x.ndim)):
+            along, step = (axis, x.shape[axis], sizes[axis - 2]), steps[axis - 2]
+            if self.mode == "nearest":
+                x = nearest(*along, step)(x)
+            else:
+                x = linear(*along, None if self.align_corners else step)(x)
+        return x
 
     def _geometry(self, x: Tensor) -> tuple[list[int], list[float]]:
         """For each axis, the new length, and how far apart in `x` the new pixels are."""
@@ -99,25 +78,6 @@ class Upsample(Layer):
         if 0 in sizes:
             raise self._error("enough pixels to leave one after scaling", x)
         return sizes, [1 / scale for _, scale in pairs]
-
-    def _linear(self, x: Tensor, axis: int, size: int, step: float) -> Tensor:
-        last = x.shape[axis] - 1
-        if self.align_corners or size == last + 1:
-            positions = np.linspace(0, last, size)
-        else:
-            positions = np.clip((np.arange(size) + 0.5) * step - 0.5, 0, last)
-        low = positions.astype(np.int64)
-        fractions = (positions - low).reshape(size, *[1] * (x.ndim - axis - 1))
-        before = (slice(None),) * axis
-        neighbours = x[(*before, low)], x[(*before, np.minimum(low + 1, last))]
-        y = _interpolate(*neighbours, tensor(fractions, dtypes.widened(x.dtype), x.device))
-        return cast(y, x.dtype)
-
-
-def _nearest(x: Tensor, axis: int, size: int, step: float) -> Tensor:
-    # PyTorch rounds in float32, which decides the pixels that fall on a boundary.
-    sources = (np.arange(size, dtype=np.float32) * np.float32(step)).astype(np.int64)
-    return x[(*[slice(None)] * axis, np.minimum(sources, x.shape[axis] - 1))]
 
 
 class PixelShuffle(Layer):
@@ -140,4 +100,8 @@ class PixelShuffle(Layer):
             raise self._error(f"(batch, a multiple of {block} channels, length, ...)", x)
         blocks = x.reshape(x.shape[0], x.shape[1] // block, *factors, *x.shape[2:])
         pairs = [axis for i in range(2, 2 + count) for axis in (i + count, i)]
-        return _tile(x, blocks._permute([0, 1, *pairs]), factors)
+        blocks = blocks._permute([0, 1, *pairs])
+        shape = (*blocks.shape[:2], *(length * self.factor for length in x.shape[2:]))
+        y = _C.empty(shape, x.dtype, x.device, x._order)
+        assign(y.reshape(blocks.shape), blocks)
+        return y

@@ -43,7 +43,8 @@ def track(
 
 
 @functools.cache
-def _channel_kernels(activation: int, groups: int, training: bool) -> tuple[_C.Kernel, _C.Kernel]:
+def channel_kernels(activation: int, groups: int, training: bool) -> tuple[_C.Kernel, _C.Kernel]:
+    """The forward and backward kernels of csrc/cpu/channel_norm.cpp."""
     options = {"activation": activation, "groups": groups, "training": training}
     return (
         kernel("channel_norm", "wwaarrrrr" if training else "wwrrrrrrr", **options),
@@ -70,7 +71,7 @@ class _ChannelNorm(Fused):
         self.name = "group_norm" if groups else "batch_norm"
         self.activation, self.groups, self.eps = activation, groups, eps
         self.running, self.momentum = running, momentum
-        self._forward, self._backward = _channel_kernels(activation, groups, training)
+        self._forward, self._backward = channel_kernels(activation, groups, training)
 
     def plain(self, *args: Any) -> Tensor:
         x, weight, bias, mean, variance = args

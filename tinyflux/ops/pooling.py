@@ -11,12 +11,12 @@ from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.copying import cast
 from tinyflux.core.fused import Fused
-from tinyflux.core.launch import copy_into, kernel, launch
+from tinyflux.core.launch import kernel, launch
 from tinyflux.core.op import Derivative, is_active
 from tinyflux.core.tensor import Shape, Tensor
 from tinyflux.ops.conversion import tensor
 from tinyflux.ops.creation import arange
-from tinyflux.ops.layouts import arranged_like
+from tinyflux.ops.layouts import arranged_like, channels_last, empty_image
 from tinyflux.ops.logic import where
 
 
@@ -31,6 +31,9 @@ class Windows(NamedTuple):
     pad: Shape = ()
     """Before the start of each axis."""
 
+    def attributes(self) -> dict[str, Shape]:
+        return {"window": self.window, "stride": self.stride, "pad": self.pad}
+
     def bounds(self, axis: int) -> tuple[Any, Any]:
         """The start and end of each window along one axis, before clipping."""
         length, count = self.inputs[axis], self.outputs[axis]
@@ -41,22 +44,11 @@ class Windows(NamedTuple):
         return starts, starts + self.window[axis]
 
 
-def _empty_image(shape: Shape, like: Any) -> Tensor:
-    return _C.empty(shape, like.dtype, like.device, (0, *range(2, len(shape)), 1))
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    if x._strides[1] == 1 or x.shape[1] == 1:
-        return x
-    return copy_into(_empty_image(x.shape, x), x)
-
-
 class _Pool(Fused):
     def __init__(self, name: str, windows: Windows, forward: str, backward: str) -> None:
         self.name, self.windows = name, windows
-        options = {"window": windows.window, "stride": windows.stride, "pad": windows.pad}
-        self._forward = kernel(name, forward, **options)
-        self._backward = kernel(f"{name}_backward", backward, **options)
+        self._forward = kernel(name, forward, **windows.attributes())
+        self._backward = kernel(f"{name}_backward", backward, **windows.attributes())
 
     def plain(self, *args: Any) -> Tensor:
         (x,) = args
@@ -75,7 +67,7 @@ class _Pool(Fused):
         raise NotImplementedError
 
     def _empty_result(self, x: Tensor) -> Tensor:
-        return _empty_image(x.shape[:2] + self.windows.outputs, x)
+        return empty_image(x.shape[:2] + self.windows.outputs, x)
 
 
 class _MaxPool(_Pool):
@@ -94,7 +86,7 @@ class _MaxPool(_Pool):
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> tuple[Tensor, Tensor | None]:
         y = self._empty_result(args[0])
         argmax = None if self._index is None else _C.empty_like(y, self._index)
-        launch(self._forward, y, argmax, _channels_last(args[0]))
+        launch(self._forward, y, argmax, channels_last(args[0]))
         return y, argmax
 
     def saves(self, active: tuple[bool, ...]) -> tuple[int, ...]:
@@ -104,7 +96,7 @@ class _MaxPool(_Pool):
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
     ) -> list[Derivative]:
         x, _, argmax = values
-        launch(self._backward, dx := _empty_image(x.shape, x), arranged_like(dy[0], argmax), argmax)
+        launch(self._backward, dx := empty_image(x.shape, x), arranged_like(dy[0], argmax), argmax)
         return [dx]
 
 
@@ -116,14 +108,14 @@ class _MeanPool(_Pool):
         return where(inside, cells, 0).sum(-1) / tensor(sizes, cells.dtype, cells.device)
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        launch(self._forward, y := self._empty_result(args[0]), _channels_last(args[0]))
+        launch(self._forward, y := self._empty_result(args[0]), channels_last(args[0]))
         return y
 
     def pullback(
         self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
     ) -> list[Derivative]:
         x = values[0]
-        launch(self._backward, dx := _empty_image(x.shape, x), _channels_last(dy))
+        launch(self._backward, dx := empty_image(x.shape, x), channels_last(dy))
         return [dx]
 
 
@@ -138,4 +130,7 @@ def max_pool(x: Tensor, windows: Windows) -> Tensor:
 
 def mean_pool(x: Tensor, windows: Windows) -> Tensor:
     """The mean of each window, padding counting as zeros. That of integers is float32."""
-    return _mean_pool_op(windows)(x if x._is_float else cast(x, dtypes.float32))
+    x = x if x._is_float else cast(x, dtypes.float32)
+    if not windows.window and max(windows.outputs) == 1:  # A reduction takes any layout as it is.
+        return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+    return _mean_pool_op(windows)(x)

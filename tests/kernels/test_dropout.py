@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+
+import tinyflux as fx
+from tinyflux import nn
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    fx.random.seed(0)
+
+
+@pytest.mark.parametrize("dtype", [fx.float32, fx.float64, fx.bfloat16], ids=str)
+def test_dropout_keeps_the_mean_and_its_gradient_uses_the_same_mask(dtype):
+    def loss(layer, x):
+        y = layer(x)
+        return y.sum(), y
+
+    (_, y), (_, dx) = fx.withgradient(loss, nn.Dropout(0.75), fx.ones(100_000, dtype))
+    assert y.dtype == dtype
+    assert set(y.tolist()) == {0, 4}
+    assert y.mean(dtype=float).item() == pytest.approx(1, abs=0.02)
+    assert (dx == y).all()
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.AlphaDropout])
+def test_modes_and_extremes(kind):
+    x = fx.tensor([1.0, np.inf])
+    assert kind(0.5)(x) is x
+    assert fx.trainmode(kind(0))(x) is x
+    assert fx.trainmode(kind(1))(x).tolist() == [0, 0]
+    assert fx.trainmode(kind(0.5))(fx.ones((0, 3))).shape == (0, 3)
+    fx.check_gradients(lambda layer, x: layer(x) ** 2, kind(0.5), fx.random.normal(9), order=2)
+
+
+def test_the_mask_varies_only_along_the_axes():
+    y = fx.trainmode(nn.Dropout(0.5, axes=(0, 1)))(fx.ones((9, 9, 3, 3))).numpy()
+    assert (y == y[:, :, :1, :1]).all()
+    assert (y != y[:1]).any()
+    assert (y != y[:, :1]).any()
+
+
+def test_checkpoint_reuses_the_mask():
+    layer, x = fx.trainmode(nn.Dropout(0.5)), fx.ones(99)
+    y, pullback = fx.vjp(lambda x: fx.checkpoint(layer, x), x)
+    assert (pullback(x)[0] == y).all()
+
+
+def test_alpha_dropout_has_pytorchs_values_and_keeps_the_moments():
+    layer = fx.trainmode(nn.AlphaDropout(0.3))
+    expected = torch.nn.AlphaDropout(0.3)(torch.ones(999)).unique()
+    np.testing.assert_allclose(np.unique(layer(fx.ones(999)).numpy()), expected, rtol=1e-6)
+    y = layer(fx.random.normal(200_000)).numpy()
+    assert (y.mean(), y.var()) == pytest.approx((0, 1), abs=0.015)
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"from 0 to 1, but got 1\.5"):
+        nn.Dropout(1.5)
+    with pytest.raises(ValueError, match="Dropout: axis 2"):
+        fx.trainmode(nn.Dropout(0.5, axes=2))(fx.ones((2, 2)))

@@ -1,0 +1,28 @@
+"""Neighbouring layers that are quicker together than one after the other."""
+
+from typing import Any
+
+from tinyflux.core.tensor import Tensor
+from tinyflux.nn.normalization import BatchNorm
+from tinyflux.nn.pooling import MaxPool
+from tinyflux.ops.activations import relu
+from tinyflux.ops.norm_pool import batch_norm_max_pool
+
+
+def call_together(first: Any, second: Any, x: Any) -> Tensor | None:
+    """`second(first(x))`; or None, having done nothing, if they are to be called in turn.
+
+    That is so for subclasses, and for any input that either layer would convert, refuse or warn of.
+    """
+    if type(second) is not MaxPool or type(first) is not BatchNorm or type(x) is not Tensor:
+        return None
+    weight, bias, activation = first.weight, first.bias, first.activation
+    if weight is None or bias is None or not (activation is None or activation is relu):
+        return None
+    windows = second._fitted(x.shape[2:])
+    if windows is None or x.shape[1] != first.channels or x.size <= first.channels:
+        return None
+    if x.dtype is not weight.dtype:
+        return None
+    options = first._running(), first.training, first.momentum, first.eps
+    return batch_norm_max_pool(x, weight, bias, *options, activation is relu, windows)
