@@ -11,7 +11,9 @@ namespace {
 
 template <class To, class From>
 TINYFLUX_INLINE To convert(From value) {
-  if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
+  if constexpr (std::is_same_v<From, Bool>) {
+    return To(std::min<int>(value.byte, 1));  // Going through `bool` would not be vectorised.
+  } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     // C++ leaves a value out of range undefined; this is what NumPy gives on x86.
     return To(value >= From(-0x1p63) && value < From(0x1p63) ? int64_t(value) : INT64_MIN);
   } else if constexpr (std::is_integral_v<To> && !std::is_arithmetic_v<From>) {
