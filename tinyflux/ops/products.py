@@ -18,7 +18,9 @@ from tinyflux.ops.views import reshape
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape | None:
-    batch = () if len(a) == len(b) == 2 else _C.broadcast_shapes(a[:-2], b[:-2])
+    if len(a) == len(b) == 2:
+        return (a[0], b[1]) if a[1] == b[0] else None
+    batch = _C.broadcast_shapes(a[:-2], b[:-2])
     return None if batch is None or a[-1] != b[-2] else (*batch, a[-2], b[-1])
 
 
@@ -86,6 +88,10 @@ def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
     """`a @ b`. Leading axes broadcast, and a vector is a row on the left or a column on the right."""
     if type(a) is not Tensor or type(b) is not Tensor:
         a, b = map(asarray, operands((a, b)))
+    # Small matrices spend longer in the general case's checks than in the kernel.
+    plain = out is None and a.ndim == b.ndim == 2 and a.dtype is b.dtype and a._is_float
+    if plain and a.shape[1] == b.shape[0]:
+        return apply(_GEMMS[0], (a, b, None))
     left = a[None] if a.ndim == 1 else a
     right = b[:, None] if b.ndim == 1 else b
     shape = _product_shape(left.shape, right.shape) if a.ndim and b.ndim else None

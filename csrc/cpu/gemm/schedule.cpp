@@ -125,8 +125,14 @@ class Scheduler {
     const bool spread = compact_rows < std::min<int64_t>(s_.task_k, 256);
     const bool misaligned = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
     const bool reused = s_.task_m > 4 * rows_;
-    s_.pack_b = shape.b.column != 1 || (reused && (spread || misaligned));
-    s_.pack_a = shape.a.column != 1 && !near(shape.a.column) && s_.task_n > 2 * panel_;
+    // A weight gradient: both operands run across a long depth, and the result fits the cache. A
+    // shallow block of their rows is then read in order, and used where it lies.
+    const bool shallow =
+        shape.a.column != 1 && shape.b.column == 1 && !misaligned &&
+        s_.task_m * s_.task_n <= cache_ / 3 &&
+        std::max(std::abs(shape.a.column), std::abs(shape.b.row)) * shape.itemsize > 1024;
+    s_.pack_b = shape.b.column != 1 || (reused && !shallow && (spread || misaligned));
+    s_.pack_a = shape.a.column != 1 && !shallow && !near(shape.a.column) && s_.task_n > 2 * panel_;
     s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 96) : s_.task_m;
 
     if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
@@ -141,6 +147,7 @@ class Scheduler {
       // Packing a b that few rows use is most of the work, and goes faster in longer rows.
       depth = s_.task_m <= 48 ? 64 : 128;
     }
+    if (shallow) depth = 64;
     if (!s_.pack_b && shape.n > panel_) depth = std::clamp<int64_t>(compact_rows, 64, depth);
     s_.block_k = block_size(s_.task_k, depth, lanes_);
     s_.block_n = block_size(s_.task_n, cache_ / 2 / s_.block_k, panel_);
