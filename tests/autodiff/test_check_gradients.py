@@ -107,3 +107,11 @@ def test_there_must_be_something_to_check():
         fx.check_gradients(lambda x: None, 3.0)
     with pytest.raises(ValueError, match="order=0"):
         fx.check_gradients(fx.sin, 3.0, order=0)
+
+
+def test_every_call_makes_the_same_draws_and_the_generator_does_not_move():
+    model = nn.Chain(nn.Dense(3, 8), nn.Dropout(0.5), nn.BatchNorm(8))
+    x = fx.arange(15.0).reshape(5, 3) % 4
+    before = fx.random.state().tolist()
+    fx.check_gradients(lambda m, x: m(x) * fx.random.normal(8), model, x, order=2)
+    assert fx.random.state().tolist() == before

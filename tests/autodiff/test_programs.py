@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tinyflux as fx
+from tests.autodiff.helpers import close
 from tests.autodiff.programs import Program, curvature, slope
 
 
@@ -22,11 +23,6 @@ def tensors(arrays):
 
 def dot(xs, ys):
     return sum((x * y).sum() for x, y in zip(xs, ys, strict=True))
-
-
-def close(got, expected, tolerance=1e-10):
-    got = got.numpy() if isinstance(got, fx.Tensor) else got
-    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
 
 
 def check_gradient(function, gradient, arrays, program):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tinyflux import _C
 from tinyflux.core import dtypes
-from tinyflux.core.copying import assign, cast
+from tinyflux.core.copying import assign, cast, deliver
 from tinyflux.core.elementwise import Elementwise
 from tinyflux.core.host import upload
 from tinyflux.core.launch import kernel, launch
@@ -48,7 +48,11 @@ class Gather(Op):
         indices = values[1:-1]
 
         def add_back(target: Tensor, accumulate: bool) -> None:
-            scatter(target if accumulate else assign(target, 0), indices, dy, accumulate=True)
+            if target.dtype in dtypes.HALVES:  # Repeats are summed in float32.
+                total = assign(_C.empty_like(target, dtypes.float32), 0)
+                deliver(scatter(total, indices, dy, accumulate=True), target, accumulate)
+            else:
+                scatter(target if accumulate else assign(target, 0), indices, dy, accumulate=True)
 
         return [add_back]
 
