@@ -290,6 +290,7 @@ void bind_arrays(py::module_& module) {
   module.def("set_tensor_type", [](py::type type) {
     tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   });
+  module.def("unmark_as_sequence", [] { tensor_type->tp_as_sequence->sq_item = nullptr; });
 }
 
 }  // namespace tinyflux::bindings

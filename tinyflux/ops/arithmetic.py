@@ -33,7 +33,7 @@ multiply_add = elementwise("multiply_add", [lambda b: b, lambda a: a, 1], doc="`
 negative = elementwise("negative", PARTIALS["negative"], numeric, "`-x`")
 positive = elementwise("copy", PARTIALS["copy"], numeric, "`+x`, which is a copy.")
 absolute = elementwise("absolute", [lambda a: sign(a)], doc="`|x|`. Its derivative at 0 is 0.")
-sign = elementwise("sign", [0], numeric, "-1, 0 or 1, as `x` is negative, zero or positive.")
+sign: Ufunc = elementwise("sign", [0], numeric, "-1, 0 or 1, as `x` is negative, zero or positive.")
 copysign = elementwise(
     "copysign",
     [lambda a, y: sign(a) * sign(y), 0],
@@ -107,8 +107,9 @@ def power(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> T
 
 @fuse()
 def _step_towards(a: Expr, b: Expr, relative: Expr, least: Expr, most: Expr) -> Expr:
-    step = sign(b - a) * maximum(abs(a) * relative, least)
-    return select(equal(a, b), b, select(isinf(a), sign(a) * most, a + step))
+    way = sign(b - a)
+    step = way * maximum(abs(a) * relative, least)
+    return select(equal(a, b), b, select(isinf(a), -way * most, a + step))
 
 
 def nextafter(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:

@@ -94,7 +94,7 @@ def diag(x: TensorLike, /, k: int = 0) -> Tensor:
 def meshgrid(
     *arrays: TensorLike, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> tuple[Tensor, ...]:
-    """A grid of each coordinate, from a vector of it. "xy" swaps the first two axes; "ij" does not."""
+    """A grid of each coordinate, from a vector of it. "xy" swaps the first two axes of "ij"."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"meshgrid: indexing is 'xy' or 'ij', but got {indexing!r}.")
     axes = list(range(len(arrays)))

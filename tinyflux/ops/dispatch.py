@@ -49,6 +49,8 @@ _ACCUMULATE: dict[str, Function] = {
 # Options that do not change the values of a result.
 _HINTS = frozenset(("subok", "kind", "overwrite_input"))
 
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
+
 # Functions that have no derivative to lose, and write to no argument.
 _STEPWISE = frozenset(
     """argpartition argwhere array2string array_equal array_equiv array_repr array_str digitize
@@ -73,7 +75,7 @@ def _array(data: Any, dtype: DTypeLike = None, *, copy: bool | None = True, devi
 
 
 # Those that are reached through `like=`, and have NumPy's default dtypes.
-_CREATION: dict[str, Function] = {
+_CREATION: dict[str, Function | None] = {
     "empty": _filled(xp.empty),
     "zeros": _filled(xp.zeros),
     "ones": _filled(xp.ones),
@@ -83,8 +85,12 @@ _CREATION: dict[str, Function] = {
     "array": _array,
     "asarray": functools.partial(_array, copy=None),
     "asanyarray": functools.partial(_array, copy=None),
+    "ascontiguousarray": lambda data, dtype=None, *, device: xp.ascontiguousarray(
+        _array(data, dtype, copy=None, device=device)
+    ),
+    "arange": None,
+    "eye": None,
 }
-_LEFT_TO_NUMPY = frozenset(("arange", "eye", "ascontiguousarray"))
 
 
 @functools.cache
@@ -111,9 +117,11 @@ def _attempt(function: Function | None, args: tuple[Any, ...], options: Mapping[
 
 
 def _is_foreign(x: object) -> bool:
-    """Whether this is data of a type that tensors cannot hold."""
+    """Whether this is data of a type that tensors cannot hold, or such a type."""
     if isinstance(x, np.ndarray | np.generic):
-        return x.dtype.newbyteorder("=") not in dtypes.ALL
+        x = x.dtype
+    if isinstance(x, np.dtype | type):
+        return np.dtype(x).newbyteorder("=") not in dtypes.ALL
     return isinstance(x, complex)
 
 
@@ -137,11 +145,11 @@ def array_function(
     name = function.__name__
     if function.__module__.startswith(("numpy.linalg", "numpy.fft", "numpy.lib.scimath")):
         name = f"{function.__module__.rpartition('.')[2]}.{name}"
-    ours = None if name in _LEFT_TO_NUMPY or any(map(_is_foreign, args)) else _FUNCTIONS.get(name)
-    extra = {}
-    if name in _CREATION:
-        ours, extra = _CREATION[name], {"device": like.device}
-    options = {key: value for key, value in kwargs.items() if key not in _HINTS}
+    ours = _CREATION.get(name, _FUNCTIONS.get(name))
+    if any(map(_is_foreign, (*args, *kwargs.values()))):
+        ours = None
+    extra = {"device": like.device} if name in _CREATION else {}
+    options = {k: v for k, v in kwargs.items() if k not in _HINTS and v is not _NOT_GIVEN}
     result = _attempt(ours, args, options | extra)
     if result is NotImplemented and ours is not None:
         positional, options = _without_defaults(function, args, options)
@@ -177,7 +185,7 @@ def array_ufunc(like: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs
         options.setdefault("axis", 0)
     if options.get("dtype", 0) is None:
         del options["dtype"]
-    data = args[::2] if method == "at" else args
+    data = (*(args[::2] if method == "at" else args), kwargs.get("dtype"))
     is_ours = options.keys().isdisjoint(_UFUNC_OPTIONS) and not any(map(_is_foreign, data + outs))
     result = _attempt(ours, args, options) if is_ours else NotImplemented
     if result is NotImplemented:

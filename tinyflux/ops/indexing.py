@@ -87,7 +87,7 @@ def _assignable(value: TensorLike, x: Tensor) -> Operand:
 def _write_selection(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
     mask = key[0]
     is_mask = len(key) == 1 and mask.dtype == dtypes.bool and mask.shape == x.shape[: mask.ndim]
-    if not is_mask or getattr(value, "ndim", 0):
+    if not is_mask or (isinstance(value, Tensor) and value.ndim):
         return select(x, key).write(value)
     # One value under a mask needs no positions, so nothing depends on how many there are.
     mask = to_device(mask, x.device)[(..., *[None] * (x.ndim - mask.ndim))]

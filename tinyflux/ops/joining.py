@@ -1,4 +1,4 @@
-"""Joining tensors. Each is assigned to its part of the result, so these need no rules of their own."""
+"""Joining tensors. Each is assigned to its part of the result, so these need no rules."""
 
 from collections.abc import Iterable
 from typing import Any

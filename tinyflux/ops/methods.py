@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tinyflux import _C
 from tinyflux.core import host
 from tinyflux.core.op import apply, require_constant
 from tinyflux.core.tensor import Shape, Tensor
@@ -99,6 +100,9 @@ _attach(
     __getitem__=indexing.getitem,
     __setitem__=indexing.setitem,
 )
+# For `array[i] = x`, NumPy would replace the error that tells of a lost gradient with its own,
+# "setting an array element with a sequence".
+_C.unmark_as_sequence()
 
 
 def _length(x: Tensor) -> int:
@@ -146,6 +150,7 @@ def _namespace(x: Tensor, /, *, api_version: str | None = None) -> ModuleType:
 _attach(
     __len__=_length,
     __iter__=_iterate,
+    __reversed__=lambda x: _iterate(x[::-1]),
     __contains__=lambda x, value: bool(reductions.any(x == value)),
     __bool__=lambda x: bool(conversion.item(x)),
     __int__=lambda x: int(conversion.item(x)),

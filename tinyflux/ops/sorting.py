@@ -36,7 +36,7 @@ def _order(rows: NDArray, descending: bool) -> NDArray:
 def argsort(
     x: TensorLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The positions that sort `axis`. NaN is largest, and equal elements always keep their order."""
+    """The positions that sort `axis`. NaN is largest, and ties always keep their order."""
     x = ravel(x) if axis is None else asarray(x)
     return _by_rows("argsort", lambda rows: _order(rows, descending), x, axis or 0)
 

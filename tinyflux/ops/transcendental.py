@@ -28,7 +28,7 @@ log2 = _real("log2", "The logarithm to base 2.", lambda a: 1 / (a * math.log(2))
 log10 = _real("log10", "The logarithm to base 10.", lambda a: 1 / (a * math.log(10)))
 
 sin = _real("sin", "The sine of radians.", lambda a: cos(a))
-cos = _real("cos", "The cosine of radians.", lambda a: -sin(a))
+cos: Ufunc = _real("cos", "The cosine of radians.", lambda a: -sin(a))
 tan = _real("tan", "The tangent of radians.", lambda y: 1 + y * y)
 arcsin = _real("arcsin", "The inverse sine.", lambda a: 1 / sqrt((1 - a) * (1 + a)))
 arccos = _real("arccos", "The inverse cosine.", lambda a: -1 / sqrt((1 - a) * (1 + a)))
@@ -41,7 +41,7 @@ arctan2 = _real(
 )
 
 sinh = _real("sinh", "The hyperbolic sine.", lambda a: cosh(a))
-cosh = _real("cosh", "The hyperbolic cosine.", lambda a: sinh(a))
+cosh: Ufunc = _real("cosh", "The hyperbolic cosine.", lambda a: sinh(a))
 tanh = _real("tanh", "The hyperbolic tangent.", lambda y: 1 - y * y)
 arcsinh = _real("arcsinh", "The inverse hyperbolic sine.", lambda a: 1 / hypot(a, 1))
 arccosh = _real(
@@ -53,7 +53,7 @@ erf = _real("erf", "The error function.", lambda a: 2 / math.sqrt(math.pi) * exp
 normal_cdf = _real(
     "normal_cdf", "The standard normal distribution function.", lambda a: normal_pdf(a)
 )
-normal_pdf = _real("normal_pdf", "The standard normal density.", lambda a, y: -a * y)
+normal_pdf: Ufunc = _real("normal_pdf", "The standard normal density.", lambda a, y: -a * y)
 
 
 def _ratio(a: Expr, b: Expr) -> Expr:

@@ -9,7 +9,7 @@ from tinyflux.core import copying, dtypes
 from tinyflux.core.dtypes import DType, DTypeLike
 from tinyflux.core.elementwise import PARTIALS, Elementwise, Partial, Typing, same
 from tinyflux.core.op import apply
-from tinyflux.core.program import Expr, as_expr, inputs, substitute
+from tinyflux.core.program import Expr, Program, as_expr, inputs, substitute
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray, check_fits, check_out, operands, tensors
 
@@ -100,8 +100,23 @@ class Ufunc(Elementwise):
         """The operands, if their Python integers fit the dtype of the result."""
         for x in args:
             if type(x) is int and not 0 <= x < 128:
-                check_fits(self.name, x, self.result_type(args))
+                dtype = self.result_type(args)
+                check_fits(self.name, x, dtype)
+                if dtype == dtypes.bool and not -(2**63) <= x < 2**63:  # Compare it as a float.
+                    args = tuple([float(y) if y is x else y for y in args])
         return args
+
+    def _program(self, signature: bytes) -> tuple[Program, DType]:
+        """A Python float is compared with half precision once rounded to it, as in NumPy."""
+        program, result = super()._program(signature)
+        kinds = [dtypes.SIGNATURE[code] for code in signature]
+        if result == dtypes.bool and (dtype := dtypes.promote(*kinds)) in dtypes.HALVES:
+            numbers = (
+                x for x, kind in zip(inputs(self.arity), kinds, strict=True) if kind is float
+            )
+            rounded = substitute(self.expr, {x: Expr(f"round_{dtype}", x) for x in numbers})
+            program = program._replace(results=(rounded,))
+        return program, result
 
 
 _BY_NAME: dict[str, Ufunc] = {}

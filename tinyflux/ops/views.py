@@ -19,9 +19,10 @@ def reshape(x: TensorLike, /, shape: Any, order: str = "C", *, copy: bool | None
     """
     x, shape = asarray(x), as_shape(shape)
     if order != "C":
-        if order != "F":
-            raise ValueError(f"reshape takes the order 'C' or 'F', but got {order!r}.")
-        return transpose(reshape(transpose(x), shape[::-1], copy=copy))
+        if order not in ("F", "A"):
+            raise ValueError(f"reshape takes the order 'C', 'F' or 'A', but got {order!r}.")
+        if order == "F" or (transpose(x)._is_row_major and not x._is_row_major):
+            return transpose(reshape(transpose(x), shape[::-1], copy=copy))
     view = x._reshape(shape)
     if view is not None and not copy:
         return view
@@ -32,7 +33,9 @@ def reshape(x: TensorLike, /, shape: Any, order: str = "C", *, copy: bool | None
 
 def ravel(x: TensorLike, /, order: str = "C") -> Tensor:
     """The elements as a contiguous vector, which is a view if they already lie in that order."""
-    return conversion.ascontiguousarray(reshape(x, -1, order))
+    x = asarray(x)
+    vector = reshape(x._permute(x._order), -1) if order == "K" else reshape(x, -1, order)
+    return conversion.ascontiguousarray(vector)
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
@@ -110,7 +113,7 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 
 def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
-    """Each tensor at the shape that they all broadcast to; as a read-only view, if it is smaller."""
+    """Each tensor at the shape that all broadcast to; as a read-only view, if it is smaller."""
     parts = conversion.tensors(arrays)
     shape = broadcast_shapes(*(x.shape for x in parts))
     return tuple(x if x.shape == shape else x._broadcast(shape) for x in parts)
