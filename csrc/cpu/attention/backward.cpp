@@ -48,12 +48,13 @@ class Backward final : public AttentionPlan<T> {
                        rows_,
                        rows_ * depth_,
                        kLine * depth_,
+                       kLine / 2 * kLanes<T>,
                        kLine * depth_,
                        kLine * value_depth_,
                        kLine * depth_,
                        kLine * value_depth_,
                        tile,
-                       tile,
+                       tile + PairedRows::kRows * kLine,
                        this->has_addends() || drops_ ? tile : 0};
     for (int i = 0; i < kBuffers; ++i) starts_[i] = this->template reserve<T>(sizes[i]);
     worker_bytes_ = this->workspace;
@@ -95,8 +96,9 @@ class Backward final : public AttentionPlan<T> {
     kDouts,    // over the sum of the row's weights, which then need no normalising
     kDeltas,   // the product of that with the output
     kDqs,
-    // For a block of keys; all but the first are transposed:
+    // For a block of keys; all but the first two are transposed:
     kKeys,
+    kKeyPairs,
     kKeysAcross,
     kValuesAcross,
     kDks,
@@ -125,8 +127,18 @@ class Backward final : public AttentionPlan<T> {
         buffers[kDqs] = Base::template scratch<T>(launch, partial_) + task * rows_ * depth_;
       }
       zero_row(buffers[kDqs], rows_ * depth_);
+      Lookahead ahead;
+      if (parts_ == 1) {
+        for (auto* x : {&k_, &v_, &dk_, &dv_}) x->look_past(ahead, launch, n, g);
+        for (auto* x : {&q_, &dq_, &out_, &dout_}) {
+          x->look_past(ahead, launch, n, g * group_size_, group_size_);
+        }
+        const int64_t tiles =
+            group_size_ * ceil_div(queries_, kMostQueries) * ceil_div(keys_, width_);
+        ahead.spread_over(tiles * (causal_ ? 4 : 8));
+      }
       for (int64_t key = task % parts_ * width_; key < keys_; key += parts_ * width_) {
-        visit_keys(launch, buffers, n, g, key, dbias);
+        visit_keys(launch, buffers, ahead, n, g, key, dbias);
       }
       if (parts_ == 1) write_dq(launch, n, g, buffers[kDqs]);
     }
@@ -136,7 +148,8 @@ class Backward final : public AttentionPlan<T> {
     return launch.get<T>(kStats) + 2 * ((n * heads_ + h) * queries_ + query);
   }
 
-  void pack_queries(const Launch& launch, const Buffers& buffers, int64_t n, int64_t g) const {
+  [[gnu::noinline]] void pack_queries(const Launch& launch, const Buffers& buffers, int64_t n,
+                                      int64_t g) const {
     const T scale = this->scale(launch);
     const int64_t depth = depth_, value_depth = value_depth_, queries = queries_;
     T *packed_q = buffers[kQueries], *packed_dout = buffers[kDouts], *deltas = buffers[kDeltas];
@@ -164,34 +177,37 @@ class Backward final : public AttentionPlan<T> {
 
   void write_dq(const Launch& launch, int64_t n, int64_t g, const T* sums) const {
     for (int64_t h = 0; h < group_size_; ++h) {
-      copy_matrix<T>(queries_, depth_, {sums + h * queries_ * depth_, depth_},
-                     dq_.at(launch, n, g * group_size_ + h), dq_.strides[2]);
+      copy_rows<T>(queries_, depth_, {sums + h * queries_ * depth_, depth_},
+                   dq_.at(launch, n, g * group_size_ + h), dq_.strides[2]);
     }
   }
 
   // Finishes dk and dv for the block of keys from `key` on, and adds its share to dq and dbias.
-  void visit_keys(const Launch& launch, const Buffers& buffers, int64_t n, int64_t g, int64_t key,
-                  T* dbias) const {
+  void visit_keys(const Launch& launch, const Buffers& buffers, Lookahead& ahead, int64_t n,
+                  int64_t g, int64_t key, T* dbias) const {
     const int64_t length = this->length(launch, n), all = std::min(width_, keys_ - key);
     const int64_t keys = std::clamp<int64_t>(length - key, 0, all);
     bool started = false;
     if (keys > 0) {
-      copy_matrix(keys, depth_, k_.matrix(launch, n, g, key), buffers[kKeys], depth_);
-      Base::pack_across({buffers[kKeys], depth_}, keys, depth_, 1, buffers[kKeysAcross]);
-      Base::pack_across(v_.matrix(launch, n, g, key), keys, value_depth_, 1,
-                        buffers[kValuesAcross]);
+      copy_rows(keys, depth_, k_.matrix(launch, n, g, key), buffers[kKeys], depth_);
+      if constexpr (std::is_same_v<T, float>) {
+        if (PairedRows::suits(depth_))
+          PairedRows::pack(buffers[kKeys], keys, depth_, buffers[kKeyPairs]);
+      }
+      pack_across<T>({buffers[kKeys], depth_}, keys, depth_, 1, buffers[kKeysAcross]);
+      pack_across<T>(v_.matrix(launch, n, g, key), keys, value_depth_, 1, buffers[kValuesAcross]);
       const int64_t first = causal_ ? std::max<int64_t>(key + queries_ - length, 0) : 0;
       const int64_t step = even_blocks(queries_ - first, kMostQueries);
       for (int64_t h = g * group_size_; h < (g + 1) * group_size_; ++h) {
         for (int64_t query = first; query < queries_; query += step) {
           const Block block{n, h, query, std::min(step, queries_ - query), key, keys};
-          started |= visit_tile(launch, buffers, block, length, started, dbias);
+          started |= visit_tile(launch, buffers, ahead, block, length, started, dbias);
         }
       }
     }
     const int64_t done = started ? keys : 0;
     auto write = [&](const T* sums, const Heads<T>& to, int64_t depth) {
-      copy_matrix<T>(done, depth, {sums, 1, kLine}, to.at(launch, n, g, key), to.strides[2]);
+      unpack_across(sums, done, depth, to.at(launch, n, g, key), to.strides[2]);
       for (int64_t j = done; j < all; ++j) zero_row(to.at(launch, n, g, key + j), depth);
     };
     write(buffers[kDks], dk_, depth_);
@@ -199,8 +215,8 @@ class Backward final : public AttentionPlan<T> {
   }
 
   // Gives false, having added nothing, if the tile is all hidden.
-  bool visit_tile(const Launch& launch, const Buffers& buffers, const Block& block, int64_t length,
-                  bool started, T* dbias) const {
+  bool visit_tile(const Launch& launch, const Buffers& buffers, Lookahead& ahead,
+                  const Block& block, int64_t length, bool started, T* dbias) const {
     const int64_t row = block.h % group_size_ * queries_ + block.query, rows = block.queries;
     const int64_t width = round_up(block.keys, kLanes<T>);
     const Matrix<T> q{buffers[kQueries] + row * depth_, depth_};
@@ -213,49 +229,64 @@ class Backward final : public AttentionPlan<T> {
       if (!side_stride) filled.queries = 1;
       if (!this->fill_addends(launch, filled, side, kLine)) return false;
     }
-    small_gemm<T>(rows, width, depth_, q, buffers[kKeysAcross], kLine, weights, kLine);
-    small_gemm<T>(rows, width, value_depth_, dout, buffers[kValuesAcross], kLine, slopes, kLine);
+    ahead.step();
+    score(rows, width, depth_, q.data, buffers[kKeysAcross], weights);
+    ahead.step();
+    score(rows, width, value_depth_, dout.data, buffers[kValuesAcross], slopes);
     if (this->has_addends()) {
-      each_vector(rows, width, [=](int64_t i, int64_t j) {
-        T* at = weights + i * kLine + j;
-        store(at, biased(load(at), load(side + i * side_stride + j)));
-      });
+      for (int64_t i = 0; i < rows; ++i) {
+        T* scores = weights + i * kLine;
+        const T* addends = side + i * side_stride;
+        sweep<T>(width,
+                 [=](auto at) { at.store(scores, biased(at.load(scores), at.load(addends))); });
+      }
     }
     if (causal_) hide_future(weights, block, width, length);
 
     const T *row_stats = stats(launch, block.n, block.h, block.query),
             *deltas = buffers[kDeltas] + row;
-    auto differentiate = [=](auto factor) {
-      each_vector(rows, width, [=](int64_t i, int64_t j) {
-        const int64_t at = i * kLine + j;
-        const V weight = decay(load(weights + at) - row_stats[2 * i]);
-        store(weights + at, weight * factor(at));
-        store(slopes + at, weight * (load(slopes + at) * factor(at) - deltas[i]));
-      });
-    };
-    if (drops_) {
-      this->fill_dropout(launch, block, side, kLine);
-      differentiate([=](int64_t at) { return load(side + at); });
-    } else {
-      differentiate([](int64_t) { return T(1); });
+    if (drops_) this->fill_dropout(launch, block, side, kLine);
+    for (int64_t j = 0; j < width; j += kLanes<T>) {
+      ahead.step();
+      (drops_ ? differentiate<true> : differentiate<false>)(rows, weights + j, slopes + j, side + j,
+                                                            row_stats, deltas);
     }
 
     T *dvs = buffers[kDvs], *dks = buffers[kDks], *dqs = buffers[kDqs] + row * depth_;
+    ahead.step();
     small_gemm<T>(value_depth_, width, rows, dout.transposed(), weights, kLine, dvs, kLine,
                   {started ? dvs : nullptr, kLine});
+    ahead.step();
     small_gemm<T>(depth_, width, rows, q.transposed(), slopes, kLine, dks, kLine,
                   {started ? dks : nullptr, kLine});
-    small_gemm<T>(rows, depth_, block.keys, {slopes, kLine}, buffers[kKeys], depth_, dqs, depth_,
-                  {dqs, depth_, this->scale(launch)});
+    ahead.step();
+    add_to_dq(block, slopes, buffers, this->scale(launch), dqs);
     if (dbias) add_to_dbias(slopes, block, dbias);
     return true;
   }
 
-  template <class Body>
-  TINYFLUX_INLINE static void each_vector(int64_t rows, int64_t width, Body body) {
-    for (int64_t j = 0; j < width; j += kLanes<T>) {
-      for (int64_t i = 0; i < rows; ++i) body(i, j);
+  // Down one vector's column, turns scores into the weights that the values met, and the gradients
+  // of those into the scores' gradients.
+  template <bool Drops>
+  [[gnu::noinline]] static void differentiate(int64_t rows, T* weights, T* slopes, const T* factors,
+                                              const T* stats, const T* deltas) {
+    for (int64_t i = 0, at = 0; i < rows; ++i, at += kLine) {
+      const V weight = decay(load(weights + at) - stats[2 * i]);
+      const V factor = Drops ? load(factors + at) : splat(T(1));
+      store(weights + at, weight * factor);
+      store(slopes + at, weight * (load(slopes + at) * factor - deltas[i]));
     }
+  }
+
+  void add_to_dq(const Block& block, T* slopes, const Buffers& buffers, T scale, T* dqs) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (PairedRows::suits(depth_)) {
+        return PairedRows::add_product(block.queries, block.keys, depth_, slopes,
+                                       buffers[kKeyPairs], scale, dqs);
+      }
+    }
+    small_gemm<T>(block.queries, depth_, block.keys, {slopes, kLine}, buffers[kKeys], depth_, dqs,
+                  depth_, {dqs, depth_, scale});
   }
 
   void hide_future(T* scores, const Block& block, int64_t width, int64_t length) const {

@@ -50,14 +50,19 @@ class Tiled final : public AttentionPlan<T> {
         const int64_t n = task / parts_ / groups_, g = task / parts_ % groups_;
         const int64_t length = this->length(launch, n);
         if (task == begin || task % parts_ == 0) {  // Strided rows would collide in the caches.
-          copy_matrix(length, depth_, k_.matrix(launch, n, g), buffers[kKeys], depth_);
-          copy_matrix(length, value_depth_, v_.matrix(launch, n, g), buffers[kValues],
-                      value_depth_);
+          copy_rows(length, depth_, k_.matrix(launch, n, g), buffers[kKeys], depth_);
+          copy_rows(length, value_depth_, v_.matrix(launch, n, g), buffers[kValues], value_depth_);
+        }
+        Lookahead ahead;
+        if (parts_ == 1) {
+          for (auto* x : {&k_, &v_}) x->look_past(ahead, launch, n, g);
+          for (auto* x : {&q_, &out_}) x->look_past(ahead, launch, n, g * group_size_, group_size_);
+          ahead.spread_over(group_size_ * (2 * blocks_ + queries_ / kLanes<T>));
         }
         // Parts take turns at the blocks, since a causal mask makes the later ones dearer.
         for (int64_t b = task % parts_; b < group_size_ * blocks_; b += parts_) {
           const int64_t query = b % blocks_ * width_;
-          attend(launch, buffers, length,
+          attend(launch, buffers, ahead, length,
                  {n, g * group_size_ + b / blocks_, query, std::min(width_, queries_ - query)});
         }
       }
@@ -73,14 +78,15 @@ class Tiled final : public AttentionPlan<T> {
     alignas(64) T largest[kLine], total[kLine];
   };
 
-  void attend(const Launch& launch, const Buffers& buffers, int64_t length, Block block) const {
+  void attend(const Launch& launch, const Buffers& buffers, Lookahead& ahead, int64_t length,
+              Block block) const {
     const auto [n, h, query, queries, _, __] = block;
     const int64_t width = round_up(queries, kLanes<T>);
     const int64_t end = this->reach(query + queries - 1, length),
                   step = even_blocks(end, kMostKeys);
     T *scores = buffers[kScores], *sums = buffers[kSums];
-    Base::pack_across(q_.matrix(launch, n, h, query), queries, depth_, this->scale(launch),
-                      buffers[kQueries]);
+    pack_across<T>(q_.matrix(launch, n, h, query), queries, depth_, this->scale(launch),
+                   buffers[kQueries]);
     Running running;
     std::fill_n(running.largest, kLine, kHidden<T>);
     std::fill_n(running.total, kLine, 0);
@@ -89,15 +95,18 @@ class Tiled final : public AttentionPlan<T> {
     for (block.key = 0; block.key < end; block.key += step) {
       block.keys = std::min(step, end - block.key);
       if (this->has_addends() && !prepare_addends(launch, buffers, block)) continue;
-      small_gemm<T>(block.keys, width, depth_, {buffers[kKeys] + block.key * depth_, depth_},
-                    buffers[kQueries], kLine, scores, kLine);
+      ahead.step();
+      score(block.keys, width, depth_, buffers[kKeys] + block.key * depth_, buffers[kQueries],
+            scores);
       if (this->has_addends()) add_addends(buffers, block.keys, width);
       if (causal_) hide_future(scores, block, width, length);
       for (int64_t i = 0; i < width; i += kLanes<T>) {
+        ahead.step();
         const V fading = weigh(scores + i, block.keys, running.largest + i, running.total + i);
         if (started) rescale(sums + i, fading);
       }
       if (drops_) drop(launch, buffers, block, width);
+      ahead.step();
       small_gemm<T>(value_depth_, width, block.keys,
                     {buffers[kValues] + block.key * value_depth_, 1, value_depth_}, scores, kLine,
                     sums, kLine, {started ? sums : nullptr, kLine});
@@ -111,8 +120,7 @@ class Tiled final : public AttentionPlan<T> {
       store(running.largest + i, total == 0 ? V{} : load(running.largest + i));
       rescale(sums + i, inverse);
     }
-    copy_matrix<T>(queries, value_depth_, {sums, 1, kLine}, out_.at(launch, n, h, query),
-                   out_.strides[2]);
+    unpack_across(sums, queries, value_depth_, out_.at(launch, n, h, query), out_.strides[2]);
     T* __restrict stats = launch.get<T>(kStats) + 2 * ((n * heads_ + h) * queries_ + query);
     for (int64_t i = 0; i < queries; ++i) {
       stats[2 * i] = running.largest[i], stats[2 * i + 1] = running.total[i];
@@ -120,7 +128,7 @@ class Tiled final : public AttentionPlan<T> {
   }
 
   // Turns one vector's column of scores into weights. Gives the factor for the earlier weights.
-  static V weigh(T* column, int64_t keys, T* largest, T* total) {
+  [[gnu::noinline]] static V weigh(T* column, int64_t keys, T* largest, T* total) {
     auto larger = [](V a, V b) { return a > b ? a : b; };
     const V before = load(largest);
     V most[4] = {before, before, before, before};
@@ -192,8 +200,7 @@ class Tiled final : public AttentionPlan<T> {
   }
 
   static void turn_side(const Buffers& buffers, const Block& block) {
-    Base::pack_across({buffers[kSide], kMostKeys}, block.queries, block.keys, 1,
-                      buffers[kSideAcross]);
+    pack_across<T>({buffers[kSide], kMostKeys}, block.queries, block.keys, 1, buffers[kSideAcross]);
   }
 
   const Heads<T> out_;
@@ -238,8 +245,8 @@ class FewQueries final : public AttentionPlan<T> {
     T *side = scores + rows_ * stride_, *packed = side + stride_;
     const int64_t length = this->length(launch, n), first = g * group_size_;
     for (int64_t h = 0; h < group_size_; ++h) {
-      copy_matrix(queries_, depth_, q_.matrix(launch, n, first + h), packed + h * queries_ * depth_,
-                  depth_);
+      copy_rows(queries_, depth_, q_.matrix(launch, n, first + h), packed + h * queries_ * depth_,
+                depth_);
     }
     dot_gemm<T>(rows_, length, depth_, packed, depth_, k_.at(launch, n, g), k_.strides[2], scores,
                 stride_, {.scale = this->scale(launch)});
@@ -251,8 +258,8 @@ class FewQueries final : public AttentionPlan<T> {
     small_gemm<T>(rows_, value_depth_, length, {scores, stride_}, v_.at(launch, n, g),
                   v_.strides[2], packed, value_depth_);
     for (int64_t h = 0; h < group_size_; ++h) {
-      copy_matrix<T>(queries_, value_depth_, {packed + h * queries_ * value_depth_, value_depth_},
-                     out_.at(launch, n, first + h), out_.strides[2]);
+      copy_rows<T>(queries_, value_depth_, {packed + h * queries_ * value_depth_, value_depth_},
+                   out_.at(launch, n, first + h), out_.strides[2]);
     }
   }
 

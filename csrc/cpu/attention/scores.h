@@ -1,8 +1,9 @@
 // What both passes of attention share: their inputs, and what masks and dropout do to a tile.
 #pragma once
 
+#include "cpu/attention/tiles.h"
+#include "cpu/lookahead.h"
 #include "cpu/math.h"
-#include "cpu/microkernel.h"
 #include "cpu/random.h"
 #include "cpu/transpose.h"
 
@@ -15,10 +16,6 @@ inline constexpr int kForwardInputs = 2, kBackwardInputs = 4;
 PlanPtr plan_forward(const Request& request);
 PlanPtr plan_backward(const Request& request);
 
-// How many positions lie along the vectors of a tile, and so the stride of its rows.
-template <class T>
-inline constexpr int64_t kWidth = 256 / sizeof(T);
-
 template <class T>
 inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
 
@@ -27,14 +24,17 @@ constexpr int64_t even_blocks(int64_t count, int64_t most) {
   return count > 0 ? ceil_div(count, ceil_div(count, most)) : 1;
 }
 
-// exp(x) for x up to about 0. It is zero well before it would be subnormal, since every product
-// with a subnormal weight takes a microcode assist.
+// exp(x) for x up to about 0, in fewer operations than `exp`. It is zero well before it would be
+// subnormal, since every product with a subnormal weight takes a microcode assist.
 template <class V>
 TINYFLUX_INLINE V decay(V x) {
-  constexpr Lane<V> negligible = sizeof(Lane<V>) == 4 ? -64 : -600;
-  detail::Exponential<V> e(x);
-  V power = detail::power_of_two(e.n);
-  return x < negligible ? V{} : power * e.fraction + power;
+  using T = Lane<V>;
+  using F = detail::Format<V>;
+  constexpr T negligible = sizeof(T) == 4 ? -64 : -600, rounder = F::kRounder + F::kBias;
+  const V exponent = x * std::numbers::log2e_v<T> + rounder;
+  const V r = x - (exponent - rounder) * std::numbers::ln2_v<T>;
+  const V power = (V)(detail::bits(exponent) << F::kMantissa);
+  return x < negligible ? V{} : ((detail::polynomial(r, F::kExp) * r + 1) * r + 1) * power;
 }
 
 // A score with its bias. A hidden one stays hidden even if it is infinite or NaN.
@@ -48,7 +48,9 @@ template <class T>
 struct Heads {
   Heads(const Request& request, int operand) : operand(operand) {
     const Operand& x = request[operand];
-    for (int i = 0; i < x.ndim(); ++i) strides[i] = x.shape[i] == 1 ? 0 : x.strides[i];
+    for (int i = 0; i < x.ndim(); ++i) {
+      shape[i] = x.shape[i], strides[i] = x.shape[i] == 1 ? 0 : x.strides[i];
+    }
   }
 
   int64_t offset(int64_t n, int64_t h, int64_t row = 0) const {
@@ -62,8 +64,22 @@ struct Heads {
     return {at(launch, n, h, row), strides[2]};
   }
 
+  // Adds what follows the `count` heads from `h` on, if that is small enough to be worth it. Heads
+  // that share cache lines take turns at fetching the rows of the next such set.
+  void look_past(Lookahead& ahead, const Launch& launch, int64_t n, int64_t h,
+                 int64_t count = 1) const {
+    const int64_t bytes = strides[1] * count * sizeof(T);
+    const int64_t sharing = bytes > 0 && bytes < 64 ? 64 / bytes : 1, turn = h / count % sharing;
+    if (shape[2] * count * std::max<int64_t>(shape[3] * sizeof(T), 64) > kCacheBytes / 32) return;
+    if ((h += (sharing - turn) * count) >= shape[1]) h = 0, ++n;
+    const int64_t begin = shape[2] * turn / sharing, end = shape[2] * (turn + 1) / sharing;
+    for (int64_t i = 0; i < count && n < shape[0]; ++i) {
+      ahead.add(at(launch, n, h + i, begin), end - begin, strides[2], shape[3]);
+    }
+  }
+
   int operand;
-  int64_t strides[4] = {};
+  int64_t shape[4] = {}, strides[4] = {};
 };
 
 // A rectangle of one head's scores.
@@ -157,21 +173,6 @@ class AttentionPlan : public Plan {
         for (int64_t p = 0; p < count; ++p) tile[j + p] = bits[p] >> 1 < threshold ? factor : 0;
       }
       zero_row(tile + block.keys, -block.keys & (kLanes<T> - 1));
-    }
-  }
-
-  // to (depth, `kWidth`) = the transpose of `count` rows, padded with zeros to whole vectors.
-  static void pack_across(Matrix<T> rows, int64_t count, int64_t depth, T factor, T* to) {
-    constexpr int lanes = kLanes<T>;
-    for (int64_t i = 0; i < count; i += lanes) {
-      for (int64_t d = 0; d < depth; d += lanes) {
-        Vec<T> block[lanes];
-        load_transposed(rows.from(i, d).data, rows.row_stride, std::min<int64_t>(lanes, depth - d),
-                        std::min<int64_t>(lanes, count - i), block);
-        TINYFLUX_UNROLL for (int r = 0; r < lanes; ++r) {
-          if (d + r < depth) store(to + (d + r) * kWidth<T> + i, block[r] * factor);
-        }
-      }
     }
   }
 
