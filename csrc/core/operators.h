@@ -23,6 +23,8 @@
   X(sign,           1, Any,     a > zero ? one : a < zero ? -one : a == zero ? zero : a) \
   X(maximum,        2, Any,     ((a > b) | (a != a)) ? a : b)                        \
   X(minimum,        2, Any,     ((a < b) | (a != a)) ? a : b)                        \
+  X(at_least,       2, Any,     ((a >= b) | (a != a)) ? a : b)                       \
+  X(at_most,        2, Any,     ((a <= b) | (a != a)) ? a : b)                       \
   X(relu,           1, Any,     a <= zero ? zero : a)                                \
   X(where,          3, Any,     a != zero ? b : c)                                   \
   X(where_positive, 2, Float,   a > zero ? b : zero)                                 \

@@ -18,13 +18,29 @@ TINYFLUX_INLINE V magnitude(V a) {
   }
 }
 
+// While the quotient is a small whole number, one fused multiply-add gives the exact remainder.
+// Rounding can make that quotient one too large, which shows as a negative result.
+template <class V>
+V float_remainder(V a, V b) {
+#if defined(__FMA__) || defined(__aarch64__)
+  using limits = std::numeric_limits<Lane<V>>;
+  V size = fabs(b), quotient = trunc(fabs(a) / size);
+  V is_hard = ((quotient < 1 / limits::epsilon()) & (size <= limits::max())) ? V{} : V{} + 1;
+  if (sum_lanes(is_hard) == 0) {
+    V rest = lanewise([](auto... x) { return std::fma(x...); }, -quotient, size, fabs(a));
+    return copysign(rest < 0 ? rest + size : rest, a);
+  }
+#endif
+  return fmod(a, b);
+}
+
 // Has the sign of `a`. Integers give zero where the hardware would trap.
 template <class V>
 V truncated_remainder(V a, V b) {
   if constexpr (kIsInteger<V>) {
     return a % (((b == 0) | (b == -1)) ? V{} + 1 : b);
   } else {
-    return fmod(a, b);
+    return float_remainder(a, b);
   }
 }
 

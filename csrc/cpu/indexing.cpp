@@ -4,6 +4,7 @@
 // There is one int64 index for each leading axis of `array`, all of one shape. `slices` has that
 // shape followed by the other axes of `array`, and its dtype. Negative indices count from the end.
 // Of repeated indices the last wins. "axes" numbers the indexed axes as the user sees them.
+#include <algorithm>
 #include <span>
 
 #include "core/elements.h"
@@ -28,6 +29,26 @@ void move(char* to, int64_t to_step, const char* from, int64_t from_step, int64_
   }
   for (int64_t i = 0; i < count; ++i) {
     put(*reinterpret_cast<T*>(to + i * to_step), *reinterpret_cast<const T*>(from + i * from_step));
+  }
+}
+
+struct Position {
+  int64_t array, slice;  // in bytes
+};
+
+// Moves one element at each position.
+using Pick = void (*)(char* array, char* slices, std::span<const Position>);
+
+template <class T, bool Scatters, bool Adds>
+void pick(char* array, char* slices, std::span<const Position> positions) {
+  for (Position p : positions) {
+    T &element = *reinterpret_cast<T*>(array + p.array),
+      &slice = *reinterpret_cast<T*>(slices + p.slice);
+    if constexpr (Scatters) {
+      element = Adds ? T(element + slice) : slice;
+    } else {
+      slice = element;
+    }
   }
 }
 
@@ -59,8 +80,18 @@ class Indexed final : public Plan {
     line_ = pop_innermost(planes_, 2);
 
     bool adds = scatters && request.integer("accumulate");
-    move_ =
-        visit_dtype(array.dtype, [&]<class T>(T) { return adds ? move<T, true> : move<T, false>; });
+    // Where the indices run through memory faster than the slices do, they make the inner loop.
+    bool picks =
+        line_.size == 1 || std::ranges::any_of(indexed_.strides, [&](int64_t stride) {
+          return stride != 0 && std::abs(stride) * itemsize(array.dtype) < std::abs(line_.steps[0]);
+        });
+    visit_dtype(array.dtype, [&]<class T>(T) {
+      move_ = adds ? move<T, true> : move<T, false>;
+      if (picks)
+        pick_ = adds       ? pick<T, true, true>
+                : scatters ? pick<T, true, false>
+                           : pick<T, false, false>;
+    });
 
     // Scatters keep their order by dividing the slice, never the indices, among threads.
     pieces_ = ceil_div(line_.size, kPiece);
@@ -82,10 +113,6 @@ class Indexed final : public Plan {
 
  private:
   static constexpr int64_t kPiece = 512;
-
-  struct Position {
-    int64_t array, slice;  // in bytes
-  };
 
   // Checks every index before anything is written.
   void resolve(const Launch& launch, Position* positions) const {
@@ -119,6 +146,12 @@ class Indexed final : public Plan {
       char* at[] = {launch.get<char>(scatters_ ? 0 : 1) + first * array_step,
                     launch.get<char>(scatters_ ? 1 : 0) + first * slice_step};
       advance(planes_, part / pieces_, at);
+      part += taken;
+      if (pick_) {
+        for (int64_t i = 0; i < count; ++i)
+          pick_(at[0] + i * array_step, at[1] + i * slice_step, positions);
+        continue;
+      }
       for (Position p : positions) {
         if (scatters_) {
           move_(at[0] + p.array, array_step, at[1] + p.slice, slice_step, count);
@@ -126,7 +159,6 @@ class Indexed final : public Plan {
           move_(at[1] + p.slice, slice_step, at[0] + p.array, array_step, count);
         }
       }
-      part += taken;
     }
   }
 
@@ -139,6 +171,7 @@ class Indexed final : public Plan {
   int64_t count_, pieces_;
   size_t positions_;
   Move move_;
+  Pick pick_ = nullptr;
   Partition work_;
 };
 

@@ -1,6 +1,16 @@
 #include "cpu/interpreter.h"
 
+#include "core/elements.h"
+
 namespace tinyflux::cpu {
+namespace {
+
+template <class T>
+bool holds(DType dtype) {
+  return visit_dtype(dtype, []<class Stored>(Stored) { return std::is_same_v<T, Stored>; });
+}
+
+}  // namespace
 
 template <class T>
 Interpreter<T>::Interpreter(const Request& request, const Program& program, const Loop& rows,
@@ -8,7 +18,7 @@ Interpreter<T>::Interpreter(const Request& request, const Program& program, cons
     : program_(program), outputs_(int(program.results.size())), uniform_(program.values(), true) {
   for (int i = 0; i < int(request.operands.size()); ++i) {
     Pitch pitch{rows.steps[i], columns.steps[i]};
-    bool native = request[i].dtype == program.compute && pitch.column == sizeof(T);
+    bool native = holds<T>(request[i].dtype) && pitch.column == sizeof(T);
     ports_.push_back({TileAccess<T>::of(request[i].dtype), pitch, native});
     if (i >= outputs_) uniform_[i - outputs_] = pitch.row == 0 && pitch.column == 0;
   }
@@ -108,16 +118,21 @@ void Interpreter<T>::run(Frame& frame, char* const* pointers, Tile tile, T* last
 
 // Of several results each is a step of its own, so no store can change what a later store reads.
 template <class T>
-void Interpreter<T>::map(Frame& frame, char* const* pointers, Tile tile) const {
+void Interpreter<T>::map(Frame& frame, char* const* pointers, Tile tile, bool streams) const {
   int direct = -1;
-  for (int i = 0; i < outputs_ && !functions_.empty(); ++i) {
+  for (int i = 0; i < outputs_ && !functions_.empty() && !streams; ++i) {
     if (program_.results[i] == program_.values() - 1 && ports_[i].is_dense(tile)) direct = i;
   }
   run(frame, pointers, tile, direct < 0 ? nullptr : reinterpret_cast<T*>(pointers[direct]));
   for (int i = 0; i < outputs_; ++i) {
     if (i == direct) continue;
-    Source<T> result = frame.values[program_.results[i]];
-    ports_[i].access.store(expand(frame, result, tile), pointers[i], ports_[i].pitch, tile);
+    const Port& port = ports_[i];
+    const T* result = expand(frame, frame.values[program_.results[i]], tile);
+    if (streams && port.is_contiguous(tile)) {
+      stream(pointers[i], reinterpret_cast<const char*>(result), tile.size() * sizeof(T));
+    } else {
+      port.access.store(result, pointers[i], port.pitch, tile);
+    }
   }
 }
 
@@ -137,5 +152,7 @@ const T* Interpreter<T>::expand(Frame& frame, Source<T> value, Tile tile) const 
 template class Interpreter<float>;
 template class Interpreter<double>;
 template class Interpreter<int64_t>;
+template class Interpreter<int32_t>;
+template class Interpreter<uint8_t>;
 
 }  // namespace tinyflux::cpu

@@ -13,17 +13,37 @@ namespace tinyflux::cpu {
 
 inline constexpr int kMaxOperands = 64, kMaxValues = 512;
 
+inline bool fits_interpreter(const Request& request, const Program& program) {
+  return request.operands.size() <= kMaxOperands && program.values() <= kMaxValues;
+}
+
 // Builds `P<T>` for the program's compute type, unless the program is too large.
 template <template <class> class P>
 PlanPtr plan_for_program(const Request& request) {
   Program program(request);
-  if (request.operands.size() > kMaxOperands || program.values() > kMaxValues) return nullptr;
+  if (!fits_interpreter(request, program)) return nullptr;
   switch (program.compute) {
     case DType::Float32: return std::make_unique<P<float>>(request, program);
     case DType::Float64: return std::make_unique<P<double>>(request, program);
     case DType::Int64: return std::make_unique<P<int64_t>>(request, program);
     default: return nullptr;
   }
+}
+
+// Integer programs are defined in int64, but some give the same results in a narrower type.
+// These operators do if only the low bits of their results are kept.
+constexpr bool is_modular(Opcode op) {
+  using enum Opcode;
+  return op == copy || op == negative || op == add || op == subtract || op == multiply ||
+         op == multiply_add || op == bitwise_and || op == bitwise_or || op == bitwise_xor;
+}
+
+// These do if that type holds their arguments.
+constexpr bool keeps_range(Opcode op) {
+  using enum Opcode;
+  return op == copy || op == bitwise_and || op == bitwise_or || op == bitwise_xor ||
+         op == maximum || op == minimum || op == where || op == equal || op == not_equal ||
+         op == less || op == less_equal;
 }
 
 // A step's argument. A mask of zero repeats one vector, which is how scalars are held.
@@ -63,7 +83,8 @@ class Interpreter {
   void begin(Frame& frame) const;
 
   // Evaluates the tile that starts at `pointers`, and stores each result in its output.
-  void map(Frame& frame, char* const* pointers, Tile tile) const;
+  // With `streams`, contiguous outputs bypass the caches until the thread calls `end_streaming`.
+  void map(Frame& frame, char* const* pointers, Tile tile, bool streams) const;
 
   // Evaluates the tile and returns its first result, dense.
   const T* evaluate(Frame& frame, char* const* pointers, Tile tile) const;
@@ -74,10 +95,10 @@ class Interpreter {
     Pitch pitch;
     bool native;  // of type T, with contiguous rows
 
-    bool is_dense(Tile tile) const {
-      return native && tile.size() % kLanes<T> == 0 &&
-             (tile.rows == 1 || pitch.row == tile.columns * pitch.column);
+    bool is_contiguous(Tile tile) const {
+      return native && (tile.rows == 1 || pitch.row == tile.columns * pitch.column);
     }
+    bool is_dense(Tile tile) const { return is_contiguous(tile) && tile.size() % kLanes<T> == 0; }
   };
 
   void assign_buffers();

@@ -22,7 +22,9 @@ struct Nest {
                                 [&](const Loop& loop) { return loop.steps[i] == item; });
       if ((transposes = along != outer.end())) std::rotate(along, along + 1, outer.end());
     }
-    rows = pop_innermost(outer, operands);
+    // In a tile of one row, an input that is broadcast along it is a scalar, and needs no buffer.
+    bool one_row = !transposes && columns.size >= 512;
+    rows = one_row ? Loop{1, Dims(operands)} : pop_innermost(outer, operands);
   }
 
   Loops outer;
@@ -36,7 +38,9 @@ class Map final : public Plan {
   Map(const Request& request, const Program& program)
       : nest_(request),
         interpreter_(request, program, nest_.rows, nest_.columns),
-        operands_(int(request.operands.size())) {
+        operands_(int(request.operands.size())),
+        outputs_(int(program.results.size())),
+        is_large_(request[0].size() * itemsize(request[0].dtype) >= kStreamedBytes) {
     int64_t capacity = interpreter_.tile_capacity(), width = capacity;
     if (nest_.transposes) {
       int64_t height = std::min<int64_t>(nest_.rows.size, kLanes<T>);
@@ -55,6 +59,10 @@ class Map final : public Plan {
   }
 
   void run(const Launch& launch) const override {
+    // An output that is also read is in the cache already.
+    bool streams = is_large_ && !nest_.transposes &&
+                   std::find_first_of(launch.data, launch.data + outputs_, launch.data + outputs_,
+                                      launch.data + operands_) == launch.data + outputs_;
     tiles_.run([&](int64_t begin, int64_t end, int) {
       typename Interpreter<T>::Frame frame;
       interpreter_.begin(frame);
@@ -62,37 +70,81 @@ class Map final : public Plan {
       if (begin > 0)
         x = begin % across_, y = begin / across_ % down_, plane = begin / across_ / down_;
       for (int64_t t = begin; t < end; ++t) {
-        run_tile(frame, launch, plane, y * tile_.rows, x * tile_.columns);
+        run_tile(frame, launch, plane, y * tile_.rows, x * tile_.columns, streams);
         if (++x < across_) continue;
         x = 0;
         if (++y == down_) y = 0, ++plane;
       }
+      if (streams) end_streaming();
     });
   }
 
  private:
+  // With its inputs, an output this large leaves little in the cache for the next kernel anyway.
+  static constexpr int64_t kStreamedBytes = 12 << 20;
+
   void run_tile(typename Interpreter<T>::Frame& frame, const Launch& launch, int64_t plane,
-                int64_t row, int64_t column) const {
+                int64_t row, int64_t column, bool streams) const {
     char* pointers[kMaxOperands];
     for (int i = 0; i < operands_; ++i) {
       pointers[i] =
           launch.get<char>(i) + row * nest_.rows.steps[i] + column * nest_.columns.steps[i];
     }
     advance(nest_.outer, plane, pointers);
-    interpreter_.map(frame, pointers,
-                     {std::min(tile_.rows, nest_.rows.size - row),
-                      std::min(tile_.columns, nest_.columns.size - column)});
+    Tile tile{std::min(tile_.rows, nest_.rows.size - row),
+              std::min(tile_.columns, nest_.columns.size - column)};
+    // The whole vectors of a long row are computed where they lie, and only the rest is copied.
+    if (int64_t rest = tile.columns % kLanes<T>; rest && tile.rows == 1 && tile.columns >= 256) {
+      int64_t whole = tile.columns - rest;
+      interpreter_.map(frame, pointers, {1, whole}, streams);
+      for (int i = 0; i < operands_; ++i) pointers[i] += whole * nest_.columns.steps[i];
+      tile.columns = rest;
+    }
+    interpreter_.map(frame, pointers, tile, streams);
   }
 
   Nest nest_;
   Interpreter<T> interpreter_;
-  int operands_;
+  int operands_, outputs_;
+  bool is_large_;
   Tile tile_;
   int64_t down_, across_;
   Partition tiles_;
 };
 
-const Register map("map", plan_for_program<Map>);
+// Whether an int64 program gives the same results when it is computed in T.
+template <class T>
+bool narrows_to(const Request& request, const Program& program) {
+  if (program.compute != DType::Int64 || !fits_interpreter(request, program)) return false;
+  bool modular = true, in_range = true;
+  for (const Program::Step& step : program.steps) {
+    modular &= is_modular(step.opcode);
+    in_range &= keeps_range(step.opcode);
+  }
+  for (int64_t constant : program.constants) in_range &= constant == T(constant);
+  for (size_t i = 0; i < request.operands.size(); ++i) {
+    DType dtype = request[i].dtype;
+    if (is_float(dtype)) return false;
+    bool is_narrow = itemsize(dtype) <= int64_t{sizeof(T)};
+    if (i < program.results.size()) {
+      modular &= is_narrow && dtype != DType::Bool;
+    } else {
+      in_range &= is_narrow && (std::is_signed_v<T> || dtype != DType::Int8);
+    }
+  }
+  return modular || in_range;
+}
+
+PlanPtr prepare(const Request& request) {
+  Program program(request);
+  if (narrows_to<uint8_t>(request, program))
+    return std::make_unique<Map<uint8_t>>(request, program);
+  if (narrows_to<int32_t>(request, program))
+    return std::make_unique<Map<int32_t>>(request, program);
+  return plan_for_program<Map>(request);
+}
+
+const Register map("map", prepare);
 
 }  // namespace
 }  // namespace tinyflux::cpu

@@ -6,7 +6,8 @@ namespace tinyflux::cpu {
 namespace {
 
 template <class T>
-constexpr bool within(Domain domain) {
+constexpr bool within(Opcode opcode, Domain domain) {
+  if (std::is_integral_v<T> && sizeof(T) < 8) return is_modular(opcode) || keeps_range(opcode);
   return domain == Domain::Any || (domain == Domain::Integer) == std::is_integral_v<T>;
 }
 
@@ -35,7 +36,7 @@ TINYFLUX_OPERATORS(X)
 template <class T>
 StepFunction<T> step_function(Opcode opcode) {
 #define X(name, arity, domain, expression)                        \
-  if constexpr (within<T>(Domain::domain)) {                      \
+  if constexpr (within<T>(Opcode::name, Domain::domain)) {        \
     if (opcode == Opcode::name) return apply<T, name##_operator>; \
   }
   TINYFLUX_OPERATORS(X)
@@ -46,5 +47,7 @@ StepFunction<T> step_function(Opcode opcode) {
 template StepFunction<float> step_function(Opcode);
 template StepFunction<double> step_function(Opcode);
 template StepFunction<int64_t> step_function(Opcode);
+template StepFunction<int32_t> step_function(Opcode);
+template StepFunction<uint8_t> step_function(Opcode);
 
 }  // namespace tinyflux::cpu

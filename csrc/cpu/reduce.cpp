@@ -86,6 +86,9 @@ struct Nest {
     }
     kept = pop_innermost(outer_kept, operands);
     reduced = pop_innermost(outer_reduced, operands);
+    // Rows much shorter than a vector are better folded side by side, though that loads with a
+    // step.
+    if (reduced.size <= 4 && kept.size >= 32) reduces_innermost = false;
   }
 
   const Loop& rows() const { return reduces_innermost ? kept : reduced; }

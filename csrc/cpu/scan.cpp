@@ -18,6 +18,9 @@
 namespace tinyflux::cpu {
 namespace {
 
+// How many rows are scanned together, to hide the latency of each step.
+constexpr int64_t kInterleaved = 4;
+
 // Continues `totals` through a dense tile, in place. Lines lie along its rows or its columns.
 template <class T>
 using ScanTile = void (*)(T* totals, T* values, const T* factors, Tile, bool along_rows);
@@ -25,7 +28,15 @@ using ScanTile = void (*)(T* totals, T* values, const T* factors, Tile, bool alo
 template <class T, class Step>
 TINYFLUX_INLINE void sweep(T* __restrict totals, T* __restrict values, Tile tile, bool along_rows,
                            Step step) {
-  for (int64_t r = 0, i = 0; r < tile.rows; ++r) {
+  int64_t r = 0;
+  for (; along_rows && r + kInterleaved <= tile.rows; r += kInterleaved) {
+    for (int64_t c = 0; c < tile.columns; ++c) {
+      for (int64_t k = 0, i = r * tile.columns + c; k < kInterleaved; ++k, i += tile.columns) {
+        values[i] = totals[r + k] = step(totals[r + k], values[i], i);
+      }
+    }
+  }
+  for (int64_t i = r * tile.columns; r < tile.rows; ++r) {
     if (along_rows) {
       T total = totals[r];
       for (int64_t c = 0; c < tile.columns; ++c, ++i) values[i] = total = step(total, values[i], i);
@@ -67,7 +78,7 @@ class Scan final : public Plan {
     lines_ = pop_innermost(outer_, operands_);
     along_rows_ = lines_.size == 1 || std::abs(along_.steps[0]) <= std::abs(lines_.steps[0]);
     if (along_rows_) {
-      length_ = std::min(along_.size, kCapacity);
+      length_ = std::min(along_.size, kCapacity / kInterleaved - 16);  // Rows do not alias in L1.
       width_ = std::min(lines_.size, kCapacity / length_);
     } else {
       width_ = std::min(lines_.size, kCapacity / 4);

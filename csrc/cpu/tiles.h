@@ -23,7 +23,12 @@ struct TileAccess {
   void (*load)(T* buffer, const char* memory, Pitch, Tile);
   void (*store)(const T* buffer, char* memory, Pitch, Tile);
 
-  static TileAccess of(DType dtype);  // for T of float, double and int64_t
+  static TileAccess of(DType dtype);  // An int32_t or uint8_t buffer takes no float dtype.
 };
+
+// `memcpy` that bypasses the caches, and so saves reading the lines that it replaces. Other threads
+// are sure to see the bytes only after `end_streaming`.
+void stream(char* to, const char* from, int64_t bytes);
+void end_streaming();
 
 }  // namespace tinyflux::cpu

@@ -1,5 +1,7 @@
 """The map, reduce, scan and index kernels on inputs of many tiles, at several thread counts."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -58,6 +60,42 @@ def test_one_nan_is_found_anywhere(shape):
         for axis in (None, 0, -1):
             for name in ("min", "argmax"):
                 assert_array_equal(getattr(fx, name)(a, axis), getattr(np, name)(a, axis))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_outputs_that_bypass_the_cache(dtype):
+    a = np.arange(13 * 2**20 // np.dtype(dtype).itemsize, dtype=np.int32).astype(dtype)
+    x, out = fx.asarray(a), fx.zeros_like(a)
+    fx.add(x[2:], x[:-2], out=out[1:-1])
+    assert np.array_equal(out, np.pad(a[2:] + a[:-2], 1))
+
+
+def test_integers_of_every_pair_of_widths():
+    """The kernel computes some of these in a narrower type than int64."""
+    edges = np.array([0, 1, -1, 127, -128, 255, 256, 2**15, 2**31, -(2**31), 2**32])
+    arrays = [edges.astype(dtype) for dtype in (bool, "u1", "i1", "i2", "i4", "i8")]
+    for a, b, name in itertools.product(
+        arrays, arrays, ("multiply", "less", "minimum", "bitwise_xor")
+    ):
+        assert_array_equal(getattr(fx, name)(a[:, None], b), getattr(np, name)(a[:, None], b))
+        assert_array_equal(fx.astype(a, b.dtype), a.astype(b.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_are_exact(dtype):
+    rng = np.random.default_rng(0)
+    b = rng.standard_normal(4096).astype(dtype)
+    multiples = b * np.sort(2 ** rng.uniform(0, 60, 4096)).round().astype(dtype)
+    for a in (multiples, np.nextafter(multiples, 0), b[::-1], -multiples):
+        assert_array_equal(fx.fmod(a, b), np.fmod(a, b))
+
+
+def test_every_float16_converts_both_ways():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert_array_equal(fx.astype(halves, fx.float32), halves.astype(np.float32))
+    finite = halves[:0x7C00].astype(np.float32)
+    ties = (finite[1:] + finite[:-1]) / 2
+    assert_array_equal(fx.astype(ties, fx.float16), ties.astype(np.float16))
 
 
 def test_long_float32_sums_stay_accurate_and_repeat():

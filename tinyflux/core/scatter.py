@@ -35,7 +35,10 @@ class Gather(Op):
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         array, index = args[:2]
         if out is None:
-            out = _C.empty(index.shape + array.shape[len(self.axes) :], array.dtype, array.device)
+            shape, order = index.shape + array.shape[len(self.axes) :], None
+            if array._strides[0] == 1 and array.shape[0] > 1:  # As in x[:, i], which is innermost.
+                order = (*range(index.ndim, len(shape)), *range(index.ndim))
+            out = _C.empty(shape, array.dtype, array.device, order)
         launch(self._kernel, out, *args)
         return out
 

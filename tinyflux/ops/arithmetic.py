@@ -12,7 +12,7 @@ from tinyflux.core.elementwise import PARTIALS, same
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray, operands, store, tensors
-from tinyflux.ops.logic import equal, isinf, isnan
+from tinyflux.ops.logic import equal, isinf, isnan, logical_not
 from tinyflux.ops.transcendental import log, sqrt
 from tinyflux.ops.ufunc import Ufunc, counting, elementwise, floating, fuse, numeric, select
 
@@ -129,14 +129,9 @@ def divmod(a: TensorLike, b: TensorLike, /) -> tuple[Tensor, Tensor]:
     return floor_divide(a, b), remainder(a, b)
 
 
-@fuse(same)
-def _at_least(x: Expr, low: Expr) -> Expr:
-    return select(x >= low, x, maximum(x, low))
-
-
-@fuse(same)
-def _at_most(x: Expr, high: Expr) -> Expr:
-    return select(x <= high, x, minimum(x, high))
+# As maximum and minimum, but a tie goes to the first.
+_at_least = elementwise("at_least", [lambda a, b: logical_not(a < b), lambda a, b: a < b])
+_at_most = elementwise("at_most", [lambda a, b: logical_not(a > b), lambda a, b: a > b])
 
 
 @fuse(same)

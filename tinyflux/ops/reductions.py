@@ -19,9 +19,9 @@ from tinyflux.ops.axes import Axes, many_axes, one_axis
 from tinyflux.ops.conversion import asarray, store
 from tinyflux.ops.creation import arange, full
 from tinyflux.ops.joining import concatenate
-from tinyflux.ops.logic import equal, isclose, isnan, logical_not, logical_or, not_equal
+from tinyflux.ops.logic import equal, isclose, isnan, logical_not, not_equal
 from tinyflux.ops.ufunc import fuse, predicate, select
-from tinyflux.ops.views import broadcast_shapes, moveaxis, ravel, reshape
+from tinyflux.ops.views import broadcast_shapes, moveaxis, ravel, reshape, sliding_window_view
 
 
 def reduced_shapes(name: str, shape: Shape, axis: Axes) -> tuple[Shape, Shape]:
@@ -140,7 +140,7 @@ def mean(
 
 @fuse(predicate)
 def _attains(x: Expr, extreme: Expr) -> Expr:
-    return logical_or(equal(x, extreme), isnan(x))
+    return equal(x, extreme) + isnan(x)
 
 
 @fuse(same)
@@ -228,17 +228,30 @@ def _position_if_attains(x: Expr, extreme: Expr, position: Expr, end: Expr) -> E
     return select(_attains(x, extreme), position, end)
 
 
+_BLOCK = 4096
+
+
+def _first_position(name: str, rows: Tensor) -> Tensor:
+    """Where the "max" or "min" of each row first occurs."""
+    *batch, length = rows.shape
+    if not batch and length > 8 * _BLOCK:  # One pass finds the block, and only that is searched.
+        blocks = rows[: length - length % _BLOCK].reshape(-1, _BLOCK), rows[None, -_BLOCK:]
+        extremes = concatenate([_extreme(name, part, 1, False) for part in blocks])
+        start = minimum(_first_position(name, extremes) * _BLOCK, length - _BLOCK)
+        return start + _first_position(name, sliding_window_view(rows, _BLOCK)[start])
+    extreme = _Fold(name, (*batch, 1), rows.dtype).run((rows,), None)
+    exact = dtypes.float32 if rows.dtype == dtypes.float32 and length <= 2**24 else dtypes.int64
+    args = rows, extreme, arange(length, dtype=exact, device=rows.device), length
+    first = _C.empty(extreme.shape, dtypes.int64, rows.device)
+    return _position_if_attains.reduce("min", args, first)[..., 0]
+
+
 def _first_extreme(name: str, x: Tensor, axis: int | None, out: Any, keepdims: bool) -> Tensor:
     kept, dropped = reduced_shapes(f"arg{name}", x.shape, axis)
     rows = ravel(x) if axis is None else moveaxis(x, one_axis(f"arg{name}", axis, x.ndim), -1)
-    if not (length := rows.shape[-1]):
+    if not rows.shape[-1]:
         raise ValueError(f"arg{name}: there is no element along an empty axis of shape {x.shape}.")
-    extreme = _Fold(name, (*rows.shape[:-1], 1), x.dtype).run((rows,), None)
-    exact = dtypes.float32 if rows.dtype == dtypes.float32 and length <= 2**24 else dtypes.int64
-    args = rows, extreme, arange(length, dtype=exact, device=x.device), length
-    first = _position_if_attains.reduce(
-        "min", args, _C.empty(extreme.shape, dtypes.int64, x.device)
-    )
+    first = _first_position(name, rows)
     return store(f"arg{name}", reshape(first, kept if keepdims else dropped), out)
 
 
