@@ -115,7 +115,7 @@ IMPLICIT, WINOGRAD, SCATTER, DEPTHWISE, SLIDING = (
 
 # With the algorithm for each pass, on every instruction set.
 ALGORITHMS = {
-    "several blocks of weights": (Case(1, 150, 280, (9, 8), stride=2), [IMPLICIT] * 3),
+    "several blocks of weights": (Case(1, 150, 280, (20, 18), stride=2), [IMPLICIT] * 3),
     "several boxes": (Case(2, 33, 40, (61, 47), (2, 3), stride=(1, 2)), [IMPLICIT] * 3),
     "long sequence": (Case(1, 32, 32, (3001,), 4, dilation=3), [IMPLICIT] * 3),
     "volume": (Case(2, 32, 32, (9, 10, 11), (2, 3, 2), stride=(2, 1, 1)), [IMPLICIT] * 3),
