@@ -134,7 +134,30 @@ def test_a_source_is_read_before_it_is_overwritten():
     assert (a.tolist(), b.tolist()) == ([1, 1], [0, 0])
 
 
-def test_views_saved_for_a_gradient_survive_a_load(path):
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_large_tensors_at_any_alignment(path, threads):
+    values = np.random.default_rng(0).integers(256, size=1_000_003, dtype=np.uint8)
+    fx.save(path, {"odd": values[:1], "large": values})
+    target, before = fx.zeros(values.size + 10, fx.uint8), fx.get_num_threads()
+    fx.set_num_threads(threads)
+    try:
+        fx.loadmodel({"large": target[5:-5]}, path, strict=False)
+    finally:
+        fx.set_num_threads(before)
+    assert_array_equal(target.numpy(), np.pad(values, 5))
+
+
+@pytest.mark.parametrize("bulk", [0, 1 << 20])
+def test_loaded_values_are_constants(path, monkeypatch, bulk):
+    monkeypatch.setattr(mapped, "_BULK_BYTES", bulk)
+    fx.save(path, [fx.ones(2)])
+    (grad,) = fx.gradient(lambda x: (fx.loadmodel([2 * x], path)[0] + x).sum(), fx.ones(2))
+    assert grad.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("bulk", [0, 1 << 20])
+def test_views_saved_for_a_gradient_survive_a_load(path, monkeypatch, bulk):
+    monkeypatch.setattr(mapped, "_BULK_BYTES", bulk)
     layer = nn.Dense(2, 1, init=fx.ones)
     fx.save(path, nn.Dense(2, 1, init=fx.zeros))
     _, pullback = fx.vjp(layer, fx.ones((1, 2)))

@@ -19,10 +19,13 @@ from numpy.lib.array_utils import byte_bounds
 from tinyflux.core import copying, dtypes, host
 from tinyflux.core.dtypes import DType
 from tinyflux.core.host import NDArray
+from tinyflux.core.launch import kernel, launch
+from tinyflux.core.op import innermost
 from tinyflux.core.tensor import Tensor
 from tinyflux.io.limits import CheckpointError
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES, _MOST_PIECES = 8 << 20, 12
+_BULK_BYTES = 1 << 18
 
 _STAND_INS: dict[DType, DType] = {
     np.dtype(np.uint16): dtypes.int32,
@@ -68,18 +71,16 @@ def tensor_dtype(dtype: DType) -> DType | None:
 
 def pieces(array: NDArray) -> Iterator[tuple[tuple[Any, ...], NDArray]]:
     """Cuts `array` along its outermost axis in memory, and gives each index and its piece."""
-    file: Any = array
-    while isinstance(file, np.ndarray):
-        file = file.base
+    file = _file_of(array)
     indices: list[tuple[Any, ...]] = [(...,)] if array.size else []
     if array.nbytes > _PIECE_BYTES:
         axis = max(range(array.ndim), key=lambda i: (array.shape[i] > 1, abs(array.strides[i])))
         length = array.shape[axis]
-        step = max(1, length * _PIECE_BYTES // array.nbytes)
+        step = max(1, length * _PIECE_BYTES // array.nbytes, length // _MOST_PIECES)
         indices = [(*[slice(None)] * axis, slice(i, i + step)) for i in range(0, length, step)]
     for index in indices:
         yield index, array[index]
-        if isinstance(file, MappedFile):
+        if file is not None:
             file.release(array[index])
 
 
@@ -89,5 +90,27 @@ def copy_into(target: Tensor, source: NDArray | Tensor) -> Tensor:
         return copying.assign(target, source.to(target.device))
     for index, piece in pieces(source):
         piece = piece.astype(tensor_dtype(piece.dtype), copy=False)
-        copying.assign(target[index], host.share(piece).to(target.device))
+        if _is_bulk(part := target[index], piece):
+            raw = host.share(piece.reshape(-1).view(np.uint8))
+            launch(kernel("bulk_copy", "wr"), part.reshape(-1), raw)
+        else:
+            copying.assign(part, host.share(piece).to(target.device))
     return target
+
+
+def _is_bulk(target: Tensor, source: NDArray) -> bool:
+    """Whether the bytes can be copied as they lie, from a file, with no differentiation to tell."""
+    return (
+        source.nbytes >= _BULK_BYTES
+        and (target.device, target.dtype) == ("cpu", source.dtype)
+        and target._is_row_major
+        and source.flags.c_contiguous
+        and _file_of(source) is not None
+        and innermost() is None
+    )
+
+
+def _file_of(array: Any) -> MappedFile | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, MappedFile) else None

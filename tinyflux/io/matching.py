@@ -146,6 +146,8 @@ def _agree(a: Tensor, for_a: Any, b: Tensor, for_b: Any) -> bool:
     if a.shape != b.shape or a._strides != b._strides:
         for_a = retie([a, b], copy_into(empty_like(a, tensor_dtype(for_a.dtype)), for_a))[1]
     left, right = (host.download(x) if isinstance(x, Tensor) else x for x in (for_a, for_b))
+    if left.__array_interface__ == right.__array_interface__:  # PyTorch stores a tie once.
+        return True
     if left.strides != right.strides:
         return np.array_equal(left, right, equal_nan=True)
     return all(
