@@ -10,7 +10,9 @@ import tinyflux as fx
 from tinyflux import optim
 
 
-def solve(conductivity, start, steps=30, dt=0.08):
+def solve(
+    conductivity: np.ndarray, start: np.ndarray, steps: int = 30, dt: float = 0.08
+) -> np.ndarray:
     """Explicit steps of the heat equation, with the edges held. It knows nothing of tinyflux."""
     down = (conductivity[1:, 1:-1] + conductivity[:-1, 1:-1]) / 2
     across = (conductivity[1:-1, 1:] + conductivity[1:-1, :-1]) / 2
@@ -34,7 +36,7 @@ def make_plate(size: int = 32) -> tuple[np.ndarray, np.ndarray]:
 def recover(start: np.ndarray, measured: np.ndarray, steps: int) -> tuple[np.ndarray, list[float]]:
     """The conductivity that explains the measurements, and the misfit at each step."""
 
-    def misfit(conductivity):
+    def misfit(conductivity: fx.Tensor) -> fx.Tensor:
         return np.mean((solve(conductivity, start) - measured) ** 2)
 
     guess = fx.ones(start.shape[1:], fx.float64)

@@ -30,7 +30,9 @@ class Policy(nn.Layer):
         """The log-probability of flipping each spin."""
         self.left[0] = right = fx.eye(BOND)
         for i in range(1, SPINS):
-            fx.matmul(self.left[i - 1], self.up if spins[i - 1] > 0 else self.down, out=self.left[i])
+            fx.matmul(
+                self.left[i - 1], self.up if spins[i - 1] > 0 else self.down, out=self.left[i]
+            )
         psi = fx.empty(SPINS)
         for i in reversed(range(SPINS)):
             own, flipped = (self.up, self.down) if spins[i] > 0 else (self.down, self.up)

@@ -29,7 +29,8 @@ def test_right_derivatives_pass():
     fx.check_gradients(fx.exp, np.array([0.0, 1.0]), order=3)
     fx.check_gradients(lambda x: fx.where(x > 0, x, -np.inf), x)
     fx.check_gradients(lambda x: x * x, fx.zeros((0, 3)))
-    fx.check_gradients(lambda x: fx.log(x), fx.tensor([1e9]))
+    fx.check_gradients(fx.log, fx.tensor([1e9]))
+    fx.check_gradients(fx.log, 2e-5)
 
 
 @pytest.mark.parametrize("mode", ["reverse", "forward"])

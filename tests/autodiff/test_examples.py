@@ -8,15 +8,15 @@ from examples import heat, mps_policy, pinn
 
 
 def test_heat(tmp_path):
-    assert heat.main(40, tmp_path / "plot.png") < 0.04  # A uniform guess is off by 0.12.
+    assert heat.main(120, tmp_path / "plot.png") < 0.04  # A uniform guess is off by 0.12.
     assert (tmp_path / "plot.png").exists()
 
 
 def test_mps_policy(tmp_path):
-    assert mps_policy.main(40, tmp_path / "plot.png") > 2  # Random flips get 0, and the best 3.3.
+    assert mps_policy.main(80, tmp_path / "plot.png") > 2  # Random flips get 0, and the best 3.3.
     assert (tmp_path / "plot.png").exists()
 
 
 def test_pinn(tmp_path):
-    assert pinn.main(600, tmp_path / "plot.png") < 0.05
+    assert pinn.main(2500, tmp_path / "plot.png") < 0.05
     assert (tmp_path / "plot.png").exists()

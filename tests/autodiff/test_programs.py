@@ -173,6 +173,17 @@ def test_gradient_into_shadows(program, zero):
     check_gradient(program, added, program.inputs(), program)
 
 
+def test_second_order_in_place_on_memory_that_numpy_shares(program):
+    first, second = program.inputs(1), program.inputs(2)
+
+    def slope_along_first(*xs):
+        pairs = map(fx.Duplicated, xs)
+        return dot(fx.gradient(functools.partial(fx.checkpoint, program, fx), *pairs), first)
+
+    gradient = fx.gradient(slope_along_first, *map(fx.Duplicated, program.inputs()))
+    close(dot(gradient, second), curvature(program, program.inputs(), first, second), 1e-7)
+
+
 def test_aliased_arguments(program):
     arrays, direction = program.inputs()[:2], program.inputs(1)[:2]
 

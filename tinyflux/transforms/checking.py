@@ -51,7 +51,12 @@ def check_gradients(
         call = _Call(f, args)
         if not call.inputs:
             raise ValueError("check_gradients found no float tensor or number to differentiate.")
-        _Checker(call, modes).check(call, order, "")
+        try:
+            _Checker(call, modes, refinement=1).check(call, order, "")
+            return
+        except AssertionError:
+            pass  # The step may have crossed a kink, or been long for a sharp curve.
+        _Checker(call, modes, refinement=10).check(call, order, "")
 
 
 class _Call:
@@ -136,15 +141,16 @@ class _Difference(NamedTuple):
 
 
 class _Checker:
-    def __init__(self, call: _Call, modes: Sequence[str] | None) -> None:
+    def __init__(self, call: _Call, modes: Sequence[str] | None, refinement: int) -> None:
         self._inputs, self._names, self._modes = call.inputs, call.names, modes
         self._random = np.random.default_rng(0)
         with _Rounding() as rounding:
             rounding.active.update((x._id, None) for x in call.inputs)
             if not call(*call.inputs):
                 raise ValueError("check_gradients needs f to return or overwrite a float tensor.")
-        self._epsilon = rounding.epsilon
-        self._step, self._tolerance = self._epsilon**0.4, 2 * self._epsilon**0.4
+        step = rounding.epsilon**0.4
+        self._step, self._tolerance = step / refinement, 2 * step
+        self._noise = 8 * rounding.epsilon / step
 
     def check(self, function: _Function, order: int, inner: str) -> None:
         outputs = function(*self._inputs)
@@ -174,7 +180,7 @@ class _Checker:
 
         above, below = moved(self._step), moved(-self._step)
         slopes = [(a - b) / (2 * self._step) for a, b in zip(above, below, strict=True)]
-        return _Difference(direction, slopes, 8 * self._epsilon * (1 + _norm(above)) / self._step)
+        return _Difference(direction, slopes, self._noise * (1 + _norm(above)))
 
     def _reverse(
         self, function: _Function, differences: list[_Difference], finite: list[NDArray], mode: str

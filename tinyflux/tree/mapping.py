@@ -141,7 +141,7 @@ def destructure(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
 
 def stop_gradient(tree: Tree) -> Tree:
     """A copy that is a constant to every differentiation in progress."""
-    if type(tree) is Tensor:
+    if isinstance(tree, Tensor):
         return duplicate(tree)  # type: ignore[return-value]
     with seen_from(None):
         return fmap(duplicate, tree)
