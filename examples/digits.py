@@ -1,4 +1,4 @@
-"""The MNIST digits, for the examples that train on them."""
+"""The MNIST digits and a small network for them, which several examples share."""
 
 import gzip
 import math
@@ -8,8 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
+from tinyflux import nn
+
 Split = tuple[np.ndarray, np.ndarray]
 """Images (N, 1, 28, 28), float32 from 0 to 1, and int64 labels (N,)."""
+
+
+def make_model() -> nn.Chain:
+    return nn.Chain(
+        nn.Conv((3, 3), 1, 16, pad="same"),
+        nn.BatchNorm(16, nn.relu),
+        nn.MaxPool((2, 2)),
+        nn.Conv((3, 3), 16, 32, pad="same"),
+        nn.BatchNorm(32, nn.relu),
+        nn.MaxPool((2, 2)),
+        nn.Flatten(),
+        nn.Dense(32 * 7 * 7, 10),
+    )
 
 
 def load_digits(folder: Path | None = None) -> tuple[Split, Split]:

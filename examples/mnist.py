@@ -4,25 +4,12 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from digits import Split, load_digits
+from digits import Split, load_digits, make_model
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import tinyflux as fx
 from tinyflux import losses, nn, optim
-
-
-def make_model() -> nn.Chain:
-    return nn.Chain(
-        nn.Conv((3, 3), 1, 16, pad="same"),
-        nn.BatchNorm(16, nn.relu),
-        nn.MaxPool((2, 2)),
-        nn.Conv((3, 3), 16, 32, pad="same"),
-        nn.BatchNorm(32, nn.relu),
-        nn.MaxPool((2, 2)),
-        nn.Flatten(),
-        nn.Dense(32 * 7 * 7, 10),
-    )
 
 
 def step(model: nn.Chain, opt: optim.Optimiser, x: fx.Tensor, y: fx.Tensor) -> fx.Tensor:
@@ -103,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="DIR", help="the standard MNIST IDX files")
     parser.add_argument("--out", type=Path, metavar="DIR", default=Path("out"))
-    parser.add_argument("--epochs", type=positive, default=8)
+    parser.add_argument("--epochs", type=positive, default=10)
     parser.add_argument("--batch-size", type=positive, default=64)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -16,7 +16,6 @@ from tinyflux.ops.logic import logical_not, logical_or
 from tinyflux.ops.ufunc import select
 from tinyflux.optim.formula import Formula
 from tinyflux.optim.rule import Parameters, Rule, Stage, Step, device_of
-from tinyflux.optim.schedules import evaluate
 
 Rate: TypeAlias = float | Tensor | Callable[[int], float]
 Exprs: TypeAlias = Sequence[Expr]
@@ -90,7 +89,7 @@ class Descent(Rule):
             "step": zeros((), dtypes.int64, device=device),
             "lr": zeros((), dtypes.float64, device=device),
         }
-        set_rate(state["lr"], self.lr, state["step"])
+        set_rate(state["lr"], self.lr)
         for name, first in self._scalars.items():
             dtype = dtypes.int64 if type(first) is int else dtypes.float64
             state[name] = full(len(parameters), first, dtype, device=device)
@@ -119,9 +118,6 @@ class Descent(Rule):
             formula.store((target, *own), p, g, state.lr, skip, *own, *factors)
 
     def _tick(self, state: Stage, step: Step) -> None:
-        """Sets this step's rate, and counts the step."""
-        if callable(self.lr):
-            set_rate(state.lr, self.lr, state.step)
         add(state.step, 1 if step.skip is None else logical_not(step.skip), out=state.step)
 
     def _resting(self, state: Stage, step: Step) -> tuple[Sequence[int], Tensor | None]:
@@ -149,10 +145,9 @@ class Descent(Rule):
         return positions, coefficients
 
 
-def set_rate(target: Tensor, lr: Rate, step: Tensor) -> None:
-    if callable(lr):
-        evaluate(lr, step, target)
-    else:
+def set_rate(target: Tensor, lr: Rate) -> None:
+    """Stores a constant rate. `update` evaluates a schedule."""
+    if not callable(lr):
         assign(target, to_device(lr, target.device) if isinstance(lr, Tensor) else float(lr))
 
 

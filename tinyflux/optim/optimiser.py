@@ -18,6 +18,7 @@ from tinyflux.ops.ufunc import fuse, select
 from tinyflux.optim.combinators import LossScale, Partition
 from tinyflux.optim.descent import Descent, set_rate
 from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, Step, check_rule
+from tinyflux.optim.schedules import evaluate
 from tinyflux.transforms.annotations import Duplicated
 from tinyflux.tree.identity import elements, is_frozen
 from tinyflux.tree.mapping import parameters
@@ -53,7 +54,8 @@ class Optimiser(Node):
         """The learning rate of the first rule that has one. A schedule's is the last one used."""
         for stage in _stages(self.state):
             if isinstance(stage.rule, Descent):
-                return float(stage.lr.item())
+                lr = stage.rule.lr
+                return float(lr(0) if callable(lr) and not stage.step else stage.lr.item())
         raise AttributeError(f"{self!r} has no learning rate.")
 
     def __repr__(self) -> str:
@@ -142,6 +144,9 @@ def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None =
         if skip.ndim:
             raise ValueError(f"update: skip must be one boolean, but has shape {skip.shape}.")
         step = step._replace(skip=skip)
+    for stage in _stages(opt.state):  # First, since a schedule of the user's may raise.
+        if callable(lr := getattr(stage.rule, "lr", None)):
+            evaluate(lr, stage.step, stage.lr)
     if not opt.master:
         return opt.state.finish(step)
     pairs = [(opt.master.get(name, p), p) for name, p in zip(*step[:2], strict=True)]
@@ -275,7 +280,7 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
         raise ValueError(f"adjust: no rule{scope} in {opt!r} has the setting {min(unused)!r}.")
     for stage, changed, own in plan:
         if "lr" in own:
-            set_rate(stage.lr, own["lr"], stage.step)
+            set_rate(stage.lr, own["lr"])
         if isinstance(changed, LossScale) and "scale" in own:
             assign(stage.scale, float(changed.scale))
         # A constant rate lives in its tensor alone, so that no Python state changes with it.

@@ -1,0 +1,159 @@
+import collections
+import multiprocessing
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+
+import tinyflux as fx
+
+Sample = collections.namedtuple("Sample", "x extra")
+
+
+class Dataset:
+    def __init__(self, get, length=10):
+        self.get, self.length = get, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, i):
+        return self.get(i)
+
+
+def listed(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def test_batches_keep_the_structure_and_dtypes_of_the_data():
+    data = {"x": np.eye(5), "pair": (fx.arange(5), list("abcde"), np.arange(5, dtype=np.uint16))}
+    *_, last = loader = fx.DataLoader(data, 2)
+    assert len(loader) == 3
+    assert (last["x"].dtype, last["x"].tolist()) == (fx.float64, [[0, 0, 0, 0, 1]])
+    assert fx.tree_equal(last["pair"], (fx.tensor([4]), ["e"], fx.tensor([4])))
+    last["x"][...] = 7
+    assert data["x"].max() == 1
+
+
+def test_samples_are_stacked():
+    data = Dataset(lambda i: Sample(np.full(2, i), {"f": i / 2, "t": fx.ones(1), "l": [i, 0]}))
+    batch = next(iter(fx.DataLoader(data, 2)))
+    extra = {"f": fx.tensor([0, 0.5]), "t": fx.ones((2, 1)), "l": fx.tensor([[0, 0], [1, 0]])}
+    assert type(batch) is Sample
+    assert fx.tree_equal(batch, Sample(fx.tensor([[0, 0], [1, 1]]), extra))
+
+
+def test_ragged_samples_need_collate():
+    data = [np.ones(n) for n in (1, 2, 3)]
+    with pytest.raises(ValueError, match="pass collate="):
+        listed(fx.DataLoader(data, 2))
+    assert listed(fx.DataLoader(data, 2, collate=np.concatenate)) == [[1] * 3, [1] * 3]
+
+
+@pytest.mark.parametrize(
+    ("length", "drop_last", "sizes"),
+    [(7, False, [3, 3, 1]), (7, True, [3, 3]), (6, True, [3, 3]), (2, True, []), (0, False, [])],
+)
+def test_lengths(length, drop_last, sizes):
+    loader = fx.DataLoader(np.arange(length), 3, drop_last=drop_last)
+    assert ([len(batch) for batch in loader], len(loader)) == (sizes, len(sizes))
+
+
+def test_each_epoch_is_a_new_shuffle_that_follows_from_the_seed():
+    def epochs(**options):
+        loader = fx.DataLoader(np.arange(20), 20, shuffle=True, **options)
+        return listed(loader) + listed(loader)
+
+    first, second = epochs(seed=1)
+    assert first != second and sorted(first) == sorted(second) == list(range(20))
+    assert epochs(seed=1) == [first, second] != epochs(seed=2)
+    fx.random.seed(0)
+    drawn = epochs()
+    assert epochs() != drawn
+    fx.random.seed(0)
+    assert epochs() == drawn
+
+
+def test_a_loop_is_a_whole_epoch_unless_a_position_was_loaded(tmp_path):
+    loader, resumed = (fx.DataLoader(np.arange(6), 2, shuffle=True) for _ in range(2))
+    batches = iter(loader)
+    next(batches)
+    fx.save(tmp_path / "loader.safetensors", loader)
+    assert set(fx.load(tmp_path / "loader.safetensors")) == {"seed", "epoch", "position"}
+    fx.loadmodel(resumed, tmp_path / "loader.safetensors")
+    assert listed(resumed) == listed(batches)
+    assert listed(resumed) == listed(loader)
+    next(iter(loader))
+    assert len(listed(loader)) == 3
+
+
+def test_batches_are_the_same_for_any_number_of_workers():
+    def noisy(i):
+        return np.array([i, np.random.rand(), random.random(), fx.random.uniform().item()])
+
+    def epochs(workers):
+        loader = fx.DataLoader(Dataset(noisy), 3, shuffle=True, workers=workers, seed=0)
+        return listed(loader) + listed(loader)
+
+    before = fx.random.state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+    expected = epochs(0)
+    assert before == (
+        fx.random.state().tolist(),
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+    )
+    assert len({x for batch in expected for row in batch for x in row[1:]}) == 60
+    assert epochs(1) == epochs(3) == epochs(7) == expected
+
+
+def test_workers_are_processes_that_end_with_the_loop():
+    loader = fx.DataLoader(Dataset(lambda i: (os.getpid(), fx.ones(100_000))), workers=2)
+    assert len({pid.item() for pid, _ in loader} - {os.getpid()}) == 2
+    next(iter(loader))
+    assert not multiprocessing.active_children()
+
+
+class Awkward(Exception):
+    def __init__(self, a, b):
+        super().__init__(f"{a} and {b}")
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"), [(KeyError("lost"), KeyError), (Awkward("lost", 2), RuntimeError)]
+)
+def test_a_worker_s_error_comes_with_its_traceback(error, kind):
+    def failing_getter(i):
+        if i == 5:
+            raise error
+        return i
+
+    seen = []
+    with pytest.raises(kind, match=r"(?s)worker 1:\n.*in failing_getter.*lost"):
+        seen.extend(x.item() for x in fx.DataLoader(Dataset(failing_getter), workers=2))
+    assert seen == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("die", "code"), [(lambda: os._exit(3), 3), (lambda: os.kill(os.getpid(), signal.SIGKILL), -9)]
+)
+def test_a_dead_worker_raises(die, code):
+    data = Dataset(lambda i: die() if i == 5 else np.zeros(200_000))
+    with pytest.raises(RuntimeError, match=f"worker 1 died with exit code {code}"):
+        list(fx.DataLoader(data, workers=2))
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (((np.ones(3), np.ones(4)), 2), r"lengths \[3, 4\]"),
+        ((iter([1]), 2), "but got list_iterator"),
+        ((np.ones(3), 0), "batch_size must be an integer from 1 up"),
+        ((np.ones(3), 1.5), "batch_size"),
+    ],
+)
+def test_bad_arguments_are_refused(args, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fx.DataLoader(*args)

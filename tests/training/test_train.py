@@ -1,0 +1,205 @@
+"""`train`, its callbacks, and `profile`."""
+
+import copy
+import csv
+import itertools
+import json
+import signal
+import struct
+
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import tinyflux as fx
+from tinyflux import callbacks, losses, nn, optim
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((40, 3), np.float32)
+Y = (X[:, 0] > 0).astype(np.int64)
+
+
+def loss(model, x, y):
+    logits = model(x)
+    return losses.cross_entropy(logits, y), {"accuracy": (logits.argmax(-1) == y).mean()}
+
+
+def start(seed=0, lr=0.05):
+    fx.random.seed(seed)
+    model = nn.Chain(nn.Dense(3, 8), nn.BatchNorm(8, nn.relu), nn.Dropout(0.1), nn.Dense(8, 2))
+    return model, fx.DataLoader((X, Y), 16, shuffle=True), fx.setup(optim.Adam(lr), model)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_train_does_what_a_loop_does(compile, capsys):
+    model, data, opt = start()
+    expected = []
+    for _ in range(3):
+        expected.append(0)
+        for x, y in data:
+            (value, _), (grad, *_) = fx.withgradient(loss, model, x, y)
+            fx.update(opt, model, grad)
+            expected[-1] += value.item() * len(x) / len(X)
+    trained = start()
+    history = fx.train(loss, *trained, epochs=3, compile=compile)
+    assert list(history) == ["loss", "accuracy"]
+    np.testing.assert_allclose(history["loss"], expected, rtol=1e-4)
+    np.testing.assert_allclose(trained[0][3].weight, model[3].weight, atol=1e-4)
+    assert "epoch 3/3: 100%" in capsys.readouterr().err
+
+
+def test_train_scales_the_loss_for_mixed_precision():
+    w = fx.ones(1, fx.float16)
+    rule = optim.MixedPrecision(optim.SGD(0.25), scale=1024)
+    history = fx.train(lambda w, x: (w * x).sum(), w, [fx.ones(1)] * 2, rule, progress=False)
+    assert (w.item(), history) == (0.5, {"loss": [0.875]})
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_non_finite_loss_leaves_the_model_as_it_was(compile):
+    good, bad = (fx.tensor(X), fx.tensor(Y)), (fx.tensor(X) * np.nan, fx.tensor(Y))
+    model, _, opt = start()
+    fx.train(loss, model, [good] * 2, opt, compile=compile, progress=False)
+    expected = fx.state([model, opt])
+    model, _, opt = start()
+    with pytest.raises(FloatingPointError, match="the loss is nan at step 3, in epoch 1"):
+        fx.train(loss, model, [good, good, bad, good], opt, compile=compile, progress=False)
+    assert fx.tree_equal(fx.state([model, opt]), expected)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_ctrl_c_waits_for_the_update_to_end(compile):
+    def interrupting(step):
+        for _ in range(2 * (step == 2)):
+            signal.raise_signal(signal.SIGINT)
+        return 1.0
+
+    model = {"a": fx.zeros(()), "b": fx.zeros(())}
+    rule = optim.Partition(
+        lambda name, p: name, {"a": optim.SGD(1.0), "b": optim.SGD(interrupting)}
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fx.train(lambda m: m["a"] + m["b"], model, [()] * 5, rule, compile=compile)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert [x.item() for x in model.values()] == [-3, -3]
+
+        def stuck(model):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("a second Ctrl-C did not end the forward pass")
+
+        with pytest.raises(KeyboardInterrupt):
+            fx.train(stuck, model, [()], rule)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def test_validation_runs_in_test_mode_and_weighs_batches_by_size():
+    model, data, opt = start()
+    validate = callbacks.Validate(fx.DataLoader((X, Y), 32))
+    history = fx.train(loss, model, data, opt, 2, callbacks=[validate], progress=False)
+    value, extra = loss(model, X, Y)
+    assert history["val_loss"][-1] == pytest.approx(value.item())
+    assert history["val_accuracy"][-1] == pytest.approx(extra["accuracy"].item())
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_early_stopping_goes_back_to_the_best_epoch(mode, sign):
+    scores, snapshots = [5, 3, 4, 2, 1.95, 3, 0], []
+
+    def score(run):
+        run.metrics["score"] = sign * scores[run.epoch - 1]
+        snapshots.append(copy.deepcopy(run.model))
+
+    stop, run = callbacks.EarlyStopping("score", 2, 0.1, mode, restore=True), start()
+    history = fx.train(loss, *run, epochs=7, callbacks=[score, stop], progress=False)
+    assert len(history["score"]) == 6
+    assert fx.tree_equal(run[0], snapshots[3])
+    with pytest.raises(ValueError, match="Put Validate before it"):
+        fx.train(loss, *run, callbacks=[callbacks.EarlyStopping()], progress=False)
+
+
+class Crash(callbacks.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, run):
+        if run.step == self.step:
+            raise MemoryError
+
+
+@pytest.mark.parametrize(("steps", "crash"), [(None, 5), (2, 5), (2, 7), (1, 9)])
+def test_a_run_resumes_from_its_checkpoint_with_identical_bits(tmp_path, steps, crash):
+    def hooks():
+        path = tmp_path / "new" / "last.safetensors"
+        return [callbacks.Checkpoint(path, steps=steps, resume=True)]
+
+    schedule = optim.schedules.cosine(0.1, 9)
+    fx.train(loss, *(whole := start(lr=schedule)), epochs=3, progress=False)
+    with pytest.raises(MemoryError):
+        fx.train(loss, *start(lr=schedule), 3, callbacks=[*hooks(), Crash(crash)], progress=False)
+    fx.train(loss, *(resumed := start(1, schedule)), 3, callbacks=hooks(), progress=False)
+    assert fx.tree_equal(fx.state(resumed), fx.state(whole))
+
+
+def read_scalars(path):
+    data = path.read_bytes()
+    while data:
+        (size,) = struct.unpack("<Q", data[:8])
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        yield from ((value.tag, event.step, value.simple_value) for value in event.summary.value)
+
+
+def test_checkpoints_and_logs_are_written(tmp_path):
+    hooks = [
+        callbacks.Checkpoint(tmp_path / "{epoch}.safetensors", every=2),
+        callbacks.CSVLog(tmp_path / "log.csv"),
+        callbacks.TensorBoardLog(tmp_path / "board", steps=4),
+    ]
+    (tmp_path / "log.csv").write_text("an earlier run\n")
+    history = fx.train(loss, *start(), epochs=3, callbacks=hooks, progress=False)
+    saved = {path.stem: fx.load(path)["step"] for path in tmp_path.glob("*.safetensors")}
+    assert saved == {"2": 6, "3": 9}
+    rows = list(csv.DictReader((tmp_path / "log.csv").read_text().splitlines()))
+    assert [float(row["loss"]) for row in rows] == history["loss"]
+    assert [row["step"] for row in rows] == ["3", "6", "9"]
+    scalars = list(read_scalars(*(tmp_path / "board").iterdir()))
+    assert [x for tag, _, x in scalars if tag == "epoch/loss"] == pytest.approx(history["loss"])
+    assert [step for tag, step, _ in scalars if tag == "step/loss"] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": []}, "no batches"),
+        ({"data": iter([(X, Y)]), "epochs": 2}, "used up after one epoch"),
+        ({"epochs": -1}, "epochs must be"),
+        ({"callbacks": [callbacks.EarlyStopping]}, "instance of Callback"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    arguments = dict(zip(("model", "data", "opt"), start(), strict=True))
+    with pytest.raises((TypeError, ValueError), match=message):
+        fx.train(loss, **(arguments | options), progress=False)
+
+
+def test_profile_gives_time_and_memory_for_each_op(tmp_path, capsys):
+    x = fx.ones((100, 100))
+    with fx.profile(tmp_path / "trace.json") as profile:
+        y = fx.tanh(x @ x)
+        y *= 2
+        fx.tanh(y).sum()
+        fx.random.permutation(3)
+    fx.tanh(x)
+    totals = profile.totals()
+    assert (totals["tanh"].calls, totals["tanh"].allocated) == (2, 80_000)
+    assert totals["multiply"].allocated == 0 and totals["tanh"].peak >= 120_000
+    assert "permutation (host)" in totals
+    assert 0 < sum(total.seconds for total in totals.values()) < profile.seconds
+    assert capsys.readouterr().out == f"{profile}\n"
+    trace = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = [event for event in trace if event["ph"] == "X"]
+    assert [event["name"] for event in spans] == [event.name for event in profile.events]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(spans))
