@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from digits import load_digits
 from PIL import Image, ImageOps
-from tinyflux.models import ResNet
 
 import tinyflux as fx
 from tinyflux import callbacks, losses, nn, optim
+from tinyflux.models import ResNet
 
 
 class Images:
-    """Samples (image, label), from arrays or files. Training ones are shifted and perhaps mirrored."""
+    """Samples (image, label) from arrays or files, which it may shift and mirror at random."""
 
     def __init__(
         self, images: Any, labels: Any, size: int, shift: int = 0, mirror: bool = False

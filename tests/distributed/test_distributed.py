@@ -7,9 +7,9 @@ import pytest
 
 import tinyflux as fx
 from tests.distributed import programs
-from tests.distributed.launching import launch
 from tinyflux import distributed, nn
 from tinyflux.backend.cpu import usable_cores
+from tools.local_ranks import launch
 
 
 def run(name, size, folder):
@@ -63,9 +63,7 @@ def test_shares_have_one_length_and_cover_the_data(ranks):
         assert len({tuple(map(len, batches)) for batches in epoch}) == 1
         assert {x for batches in epoch for batch in batches for x in batch} == set(range(13))
     assert {x for batch in first[0] for x in batch} != {x for batch in second[0] for x in batch}
-    arrays, lists, dropped = np.stack([rank["shares"][:2] for rank in ranks], 1).tolist() + [
-        [rank["shares"][2] for rank in ranks]
-    ]  # noqa: RUF005
+    arrays, lists, dropped = zip(*(rank["shares"] for rank in ranks), strict=True)
     assert arrays == lists
     assert np.ravel(arrays, "F").tolist() == [*range(7), *range(len(ranks) - 1)]
     assert np.ravel(dropped, "F").tolist() == list(range(6))
@@ -94,7 +92,7 @@ def test_collectives(ranks):
     for own, rank in enumerate(ranks):
         results = rank["collectives"]
         for op in "mean", "sum", "prod", "max", "min", "broadcast":
-            combine = getattr(np, op, lambda x, axis: x[1])
+            combine = (lambda x, axis: x[1]) if op == "broadcast" else getattr(np, op)
             got = results[op]
             np.testing.assert_allclose(got["float"], combine(floats, 0))
             assert got["half"].tolist() == got["tie"].tolist() == [combine(counts, 0)] * 2

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import tinyflux as fx
-from tests.distributed.launching import ROOT, launch
+from tools.local_ranks import ROOT, launch
 
 RNG = np.random.default_rng(0)
 

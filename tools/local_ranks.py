@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
-def launch(ranks, *arguments):
+def launch(ranks: int, *arguments: object) -> subprocess.CompletedProcess[str]:
     """Runs Python with `arguments` on each rank, and returns the finished job."""
     local = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS")} | {
@@ -18,6 +18,7 @@ def launch(ranks, *arguments):
         "OPENBLAS_NUM_THREADS": "1",
         "FI_PROVIDER": "tcp",
         "FI_TCP_IFACE": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
         "UCX_TLS": "self,sm",
     }
     command = [MPIEXEC, *local, "-n", ranks, sys.executable, *arguments]
