@@ -44,7 +44,8 @@ def measure(entrant: str, folder: Path, rounds: int, steps: int) -> None:
     rank, make = distributed.rank(), functools.partial(tinyflux_step, entrant)
     if entrant == "pytorch":
         peer = importlib.import_module("benchmarks.entrants.with_ddp")
-        make = functools.partial(peer.join(rank, folder), with_tinyflux.weights("cnn"))
+        peer.join(rank, folder)
+        make = functools.partial(peer.build, with_tinyflux.weights("cnn"))
 
     def share(scale: int) -> workloads.Arrays:
         return {key: x[rank::2].copy() for key, x in workloads.inputs("cnn", scale).items()}

@@ -5,7 +5,7 @@ Weights are laid out (out, in, *kernel). Bind options with `functools.partial`.
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -102,9 +102,9 @@ def _within(count: int, low: float, high: float) -> np.ndarray:
     # Few normal numbers fall in this range, so propose uniform ones where the density is not nil.
     peak = min(max(0.0, low), high)
     reach = 20 / max(abs(peak), 1)
-    z = random.uniform(count, max(low, peak - reach), min(high, peak + reach), dtype=dtypes.float64)
-    proposals = z.numpy()
-    return proposals[random.uniform(count).numpy() < np.exp((peak**2 - proposals**2) / 2)]
+    low, high = max(low, peak - reach), min(high, peak + reach)
+    z = random.uniform(count, low, high, dtype=dtypes.float64).numpy()
+    return z[random.uniform(count).numpy() < np.exp((peak**2 - z**2) / 2)]
 
 
 def _as_matrix(name: str, shape: Shape) -> tuple[int, int]:
@@ -142,5 +142,6 @@ def identity(shape: Shape, gain: float = 1.0) -> Tensor:
     _as_matrix("identity", shape)
     values, diagonal = np.zeros(shape, dtypes.float32), np.arange(min(shape[:2]))
     if values.size:
-        values[(diagonal, diagonal, *[(n - 1) // 2 for n in shape[2:]])] = gain
+        centre: list[Any] = [(n - 1) // 2 for n in shape[2:]]
+        values[(diagonal, diagonal, *centre)] = gain
     return tensor(values)

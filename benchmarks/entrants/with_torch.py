@@ -146,21 +146,26 @@ def build(name: str, arrays: Arrays, weights: Arrays, compiled: bool, _: int) ->
         x.requires_grad_()
         return lambda: torch.autograd.grad(function(x), x)
 
-    model = MODELS[name]()
-    model.load_state_dict(
-        {key: torch.from_numpy(value) for key, value in weights.items()}, strict=False
-    )
-    if x.ndim == 4:
-        model, x = (
-            model.to(memory_format=torch.channels_last),
-            x.to(memory_format=torch.channels_last),
-        )
-    parameters = list(model.parameters())
-    if "y" not in arrays:
-        total = optimised(lambda x: model(x).sum())
-        return lambda: torch.autograd.grad(total(x), parameters)
+    model, x = prepared(name, weights, x)
+    if "y" in arrays:
+        return train_step(model, x, torch.tensor(arrays["y"]), optimised)
+    parameters, total = list(model.parameters()), optimised(lambda x: model(x).sum())
+    return lambda: torch.autograd.grad(total(x), parameters)
 
-    y, opt = torch.tensor(arrays["y"]).flatten(), torch.optim.Adam(parameters, 1e-3, fused=True)
+
+def prepared(name: str, weights: Arrays, x: Tensor) -> tuple[nn.Module, Tensor]:
+    """The model with these weights, and its input, both in their fastest layout."""
+    model = MODELS[name]()
+    model.load_state_dict({key: torch.from_numpy(w) for key, w in weights.items()}, strict=False)
+    if x.ndim != 4:
+        return model, x
+    return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+
+
+def train_step(
+    model: nn.Module, x: Tensor, y: Tensor, optimised: Callable[[Any], Any] = lambda f: f
+) -> Callable[[], tuple[Tensor]]:
+    y, opt = y.flatten(), torch.optim.Adam(model.parameters(), 1e-3, fused=True)
     loss_of = optimised(lambda x, y: F.cross_entropy(model(x).flatten(0, -2), y))
 
     def step() -> tuple[Tensor]:

@@ -137,7 +137,7 @@ def _show(value: Any, prefix: str, suffix: str, ancestors: tuple[int, ...] = ())
             return f"{prefix}{value._title()}{suffix}"
     elif _holds_layers(value):
         keyed = isinstance(value, dict)
-        opening, closing, lines = *("{}" if keyed else "[]"), []
+        opening, closing, lines = ("{", "}", []) if keyed else ("[", "]", [])
         parts = [(f"{key!r}: " if keyed else "", child) for key, child in children(value) or ()]
     else:
         return f"{prefix}{describe(value)}{suffix}"

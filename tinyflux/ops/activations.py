@@ -20,21 +20,6 @@ Activation: TypeAlias = Callable[[Tensor], Tensor] | None
 relu = elementwise("relu", [lambda y: y > 0], doc="`max(x, 0)`. Its derivative at 0 is 0.")
 sigmoid = elementwise("sigmoid", [lambda y: y * (1 - y)], floating, "`1 / (1 + exp(-x))`")
 
-# Transformers spend enough time in these for them and their slopes to be operators.
-gelu = elementwise(
-    "gelu",
-    [lambda a: _gelu_slope(a)],
-    floating,
-    "`x` times the standard normal distribution function at `x`.",
-)
-gelu_tanh = elementwise(
-    "gelu_tanh",
-    [lambda a: _gelu_tanh_slope(a)],
-    floating,
-    "`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`, which approximates `gelu`.",
-)
-silu = elementwise("silu", [lambda a: _silu_slope(a)], floating, "`x * sigmoid(x)`, or swish.")
-
 
 def _gated_curvature(x: Expr, u: Expr, du: Expr | float, ddu: Expr | float) -> Expr:
     """The second derivative of `x * sigmoid(u)`, given `u` and its derivatives."""
@@ -48,9 +33,23 @@ def _gelu_tanh_curvature(a: Expr) -> Expr:
     return _gated_curvature(a, a * (linear + cubic * a), linear + 3 * cubic * a, 6 * cubic)
 
 
+# Transformers spend enough time in these for them and their slopes to be operators.
 _gelu_slope = elementwise("gelu_slope", [lambda a: normal_pdf(a) * (2 - a * a)], floating)
 _gelu_tanh_slope = elementwise("gelu_tanh_slope", [_gelu_tanh_curvature], floating)
 _silu_slope = elementwise("silu_slope", [lambda a: _gated_curvature(a, a, 1, 0)], floating)
+gelu = elementwise(
+    "gelu",
+    [lambda a: _gelu_slope(a)],
+    floating,
+    "`x` times the standard normal distribution function at `x`.",
+)
+gelu_tanh = elementwise(
+    "gelu_tanh",
+    [lambda a: _gelu_tanh_slope(a)],
+    floating,
+    "`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`, which approximates `gelu`.",
+)
+silu = elementwise("silu", [lambda a: _silu_slope(a)], floating, "`x * sigmoid(x)`, or swish.")
 
 
 def identity(x: Any) -> Any:

@@ -55,7 +55,7 @@ def adam_step(
     their layout all take one launch.
     """
     rate = lr if isinstance(lr, Tensor) else float(lr)
-    settings = _Settings(step, rate, skip, *map(float, (*betas, eps, weight_decay)))  # type: ignore[call-arg]
+    settings = _Settings(step, rate, skip, *map(float, (*betas, eps, weight_decay)))
     operands = (*parameters, *means, *variances, *gradients, *settings)
     level = innermost()
     fusable = level is None or not level.sees(operands)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, zeros_like
@@ -19,6 +19,7 @@ from tinyflux.optim.rule import Parameters, Rule, Stage, Step, device_of
 
 Rate: TypeAlias = float | Tensor | Callable[[int], float]
 Exprs: TypeAlias = Sequence[Expr]
+_Value = TypeVar("_Value", Expr, Tensor)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,6 +192,6 @@ def _elements_formula(rule: Descent, last: bool, skips: bool) -> Formula:
     return Formula(type(rule).__name__, 4 + slots + coefficients, elements)
 
 
-def blend(average: Expr, value: Expr, decay: float) -> Expr:
+def blend(average: _Value, value: _Value, decay: float) -> _Value:
     """One step of an exponential moving average."""
     return decay * average + (1 - decay) * value

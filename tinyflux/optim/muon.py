@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tinyflux.core.copying import assign, cast
 from tinyflux.core.tensor import Tensor
@@ -58,9 +57,9 @@ class Orthogonal(_Settings):
         changes = []
         for name, p, g in zip(*step[:3], strict=True):
             old = state.mean[name]
-            mean: Any = blend(old, g, self.momentum)
+            mean = blend(old, g, self.momentum)
             assign(old, mean if step.skip is None else where(step.skip, old, mean))
-            ahead: Any = blend(g, mean, 1 - self.momentum) if self.nesterov else mean
+            ahead = blend(g, mean, 1 - self.momentum) if self.nesterov else mean
             rows, columns = p.shape[0], math.prod(p.shape[1:])
             direction = self._orthogonalised(ahead.reshape(rows, columns)).reshape(p.shape)
             scale = math.sqrt(max(1, rows / max(columns, 1)))

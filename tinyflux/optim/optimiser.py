@@ -284,7 +284,7 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
         if isinstance(changed, LossScale) and "scale" in own:
             assign(stage.scale, float(changed.scale))
         # A constant rate lives in its tensor alone, so that no Python state changes with it.
-        if own.keys() != {"lr"} or callable(own["lr"]) or callable(stage.rule.lr):
+        if own.keys() != {"lr"} or callable(own["lr"]) or callable(vars(stage.rule)["lr"]):
             stage.rule = changed
     return opt
 

@@ -120,7 +120,7 @@ class Profile(Observer):
         """Writes a timeline in Chrome's trace format, which Perfetto and chrome://tracing show."""
         trace: list[dict[str, Any]] = []
         for event in self.events:
-            where = {"pid": os.getpid(), "tid": 0, "ts": event.start * 1e6}
+            where: dict[str, Any] = {"pid": os.getpid(), "tid": 0, "ts": event.start * 1e6}
             details = {"operands": event.operands, "allocated": event.allocated}
             trace += [
                 {"ph": "X", "name": event.name, "dur": event.seconds * 1e6, "args": details}
