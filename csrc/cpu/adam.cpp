@@ -31,10 +31,10 @@ void update(T* p, T* m, T* v, const T* g, int64_t count, const Settings& setting
   const T eps = settings.eps, step_size = settings.step_size, correction = settings.correction;
   const T shrink = settings.shrink, penalty = settings.penalty;
   sweep<T>(count, [=](auto at) {
-    Vec<T> value = at.load(p), gradient = at.load(g), mean = at.load(m);
+    Vec<T> value = at.stream(p), gradient = at.stream(g), mean = at.stream(m);
     if (penalty != 0) gradient += penalty * value;
     mean += rate1 * (gradient - mean);
-    Vec<T> variance = beta2 * at.load(v) + rate2 * gradient * gradient;
+    Vec<T> variance = beta2 * at.stream(v) + rate2 * gradient * gradient;
     // The moments of a dead unit decay into subnormals and stick there, where arithmetic is tens
     // of times slower. So they are dropped to zero, which moves no parameter.
     constexpr T tiny = std::numeric_limits<T>::min();

@@ -30,7 +30,7 @@ class ChannelLoop {
   int64_t recent_size() const { return rows_.workers() * 2 * table_size(); }
 
   // Makes a table out of its first `channels` entries.
-  void spread(T* table) const {
+  [[gnu::noinline]] void spread(T* table) const {
     if (planar_) return;
     int64_t filled = channels_ * inner_;
     if (inner_ > 1) {
@@ -110,7 +110,7 @@ class ChannelLoop {
   }
 
   // The transpose of `spread`.
-  void gather(double* sums) const {
+  [[gnu::noinline]] void gather(double* sums) const {
     const int64_t pixel = channels_ * inner_;
     for (int64_t start = pixel; start < length_; start += pixel) {
       for (int64_t i = 0; i < pixel; ++i) sums[i] += sums[start + i];

@@ -137,7 +137,8 @@ class Forward : public ChannelNorm<T> {
       T* y = launch.get<T>(kY) + block * this->block_size_;
       this->fill_tables(s, mean, rstd, launch.get<T>(kWeight), launch.get<T>(kBias));
       loop_.map([=, activation = this->activation_](int64_t row, auto at, auto constant) {
-        Vec<T> z = (at.load(x + row) - constant(s.mean)) * constant(s.scale) + constant(s.shift);
+        Vec<T> z = (at.stream(x + row) - constant(s.mean)) * constant(s.scale) + constant(s.shift);
+        at.look_ahead(y + row);
         at.store(y + row, activate(activation, z));
       });
     });
@@ -187,7 +188,7 @@ class Forward : public ChannelNorm<T> {
     }
     loop_.spread(s.mean);
     loop_.sum(s.firsts, s.recent, [=](int64_t row, auto at, auto constant) {
-      Vec<T> deviation = at.load(x + row) - constant(s.mean);
+      Vec<T> deviation = at.stream(x + row) - constant(s.mean);
       return SumPair<T>{deviation, deviation * deviation};
     });
     const double share = 1.0 / this->set_size();
@@ -240,9 +241,9 @@ class Backward : public ChannelNorm<T> {
 
     // dz, and x - mean.
     auto terms = [=, activation = this->activation_](int64_t row, auto at, auto constant) {
-      Vec<T> deviation = at.load(x + row) - constant(s.mean);
+      Vec<T> deviation = at.stream(x + row) - constant(s.mean);
       Vec<T> z = deviation * constant(s.scale) + constant(s.shift);
-      return SumPair<T>{pull_back(activation, z, at.load(dy + row)), deviation};
+      return SumPair<T>{pull_back(activation, z, at.stream(dy + row)), deviation};
     };
     const bool training = this->training_;
     if (training || launch.data[kDweight] || launch.data[kDbias]) {
@@ -258,6 +259,7 @@ class Backward : public ChannelNorm<T> {
       auto [dz, deviation] = terms(row, at, constant);
       Vec<T> result = dz * constant(s.scale);
       if (training) result -= deviation * constant(s.slope) + constant(s.offset);
+      at.look_ahead(dx + row);
       at.store(dx + row, result);
     });
   }

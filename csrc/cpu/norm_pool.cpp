@@ -41,7 +41,7 @@ class Forward : public Pool {
       Vec<T> best = splat(-std::numeric_limits<T>::infinity()), source = at.load(window.corner);
       Places<T> winner{};
       window.for_each_cell([&](const T* cell, Places<T> place) {
-        Vec<T> value = at.load(cell), z = (value - mean) * scale + shift;
+        Vec<T> value = at.stream(cell), z = (value - mean) * scale + shift;
         auto wins = beats(z, best);
         best = wins ? z : best;
         source = wins ? value : source;
@@ -84,7 +84,9 @@ class Backward : public Pool {
     const T *x = launch.get<T>(kX), *dy = launch.get<T>(kDy);
     const uint8_t* argmax = launch.get<uint8_t>(kArgmax);
     for_each_input<T>(launch, [=](auto at, const Pixel& pixel) {
-      Vec<T> common = (at.load(x + pixel.input) - at.load(mean)) * at.load(slope) + at.load(offset);
+      Vec<T> common =
+          (at.stream(x + pixel.input) - at.load(mean)) * at.load(slope) + at.load(offset);
+      at.look_ahead(dx + pixel.input);
       at.store(dx + pixel.input, (pixel.winnings(at, dy, argmax) - common) * at.load(scale));
     });
   }

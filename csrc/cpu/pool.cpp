@@ -36,7 +36,7 @@ class MaxPool : public Pool {
       Vec<T> best = splat(-std::numeric_limits<T>::infinity());
       Places<T> winner{};
       window.for_each_cell([&](const T* cell, Places<T> place) {
-        Vec<T> value = at.load(cell);
+        Vec<T> value = at.stream(cell);
         auto wins = beats(value, best);
         best = wins ? value : best;
         winner = wins ? place : winner;
@@ -77,6 +77,7 @@ class MaxPoolBackward : public Pool {
     const Index* argmax = launch.get<Index>(2);
     if (offsets_.empty()) {
       return for_each_input<T>(launch, [=](auto at, const Pixel& pixel) {
+        at.look_ahead(dx + pixel.input);
         at.store(dx + pixel.input, pixel.winnings(at, dy, argmax));
       });
     }
@@ -119,7 +120,7 @@ class MeanPool : public Pool {
   void run(const Launch& launch) const override {
     for_each_output(launch.get<T>(1), [y = launch.get<T>(0)](auto at, const Window<T>& window) {
       Vec<T> sum{};
-      window.for_each_cell([&](const T* cell, Places<T>) { sum += at.load(cell); });
+      window.for_each_cell([&](const T* cell, Places<T>) { sum += at.stream(cell); });
       at.store(y + window.output, sum * T(window.share));
     });
   }
@@ -137,6 +138,7 @@ class MeanPoolBackward : public Pool {
       Vec<T> sum{};
       pixel.for_each_window(
           [&](int64_t output, int64_t, double share) { sum += at.load(dy + output) * T(share); });
+      at.look_ahead(dx + pixel.input);
       at.store(dx + pixel.input, sum);
     });
   }

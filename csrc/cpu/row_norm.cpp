@@ -67,6 +67,7 @@ class Forward : public RowNorm<T> {
     }
     for (int64_t r = 0; r < count; ++r) {
       totals[r] = sum_over<T>(n, [=, mean = means[r]](auto at) {
+        at.look_ahead(y + r * n, 0);
         Vec<T> deviation = at.load(x + r * n) - mean;
         return deviation * deviation;
       });
@@ -76,6 +77,7 @@ class Forward : public RowNorm<T> {
     store(statistics + this->rows_, rstds, count);
     for (int64_t r = 0; r < count; ++r) {
       sweep<T>(n, [=, mean = means[r], rstd = rstds[r]](auto at) {
+        at.look_ahead(x + r * n, count * n);
         Vec<T> value = (at.load(x + r * n) - mean) * rstd;
         if (weight) value *= at.load(weight);
         if (bias) value += at.load(bias);
@@ -157,6 +159,8 @@ class Backward : public RowNorm<T> {
     for (int64_t r = 0; r < count; ++r) {
       const T mean = means[r], rstd = rstds[r], offset = offsets[r], slope = slopes[r];
       sweep<T>(n, [=](auto at) {
+        at.look_ahead(x + r * n, count * n);
+        at.look_ahead(dy + r * n, count * n);
         Vec<T> g = at.load(dy + r * n), deviation = at.load(x + r * n) - mean;
         if (weight) g *= at.load(weight);
         at.store(dx + r * n, (g - offset - deviation * slope) * rstd, accumulate);

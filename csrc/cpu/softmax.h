@@ -31,6 +31,7 @@ Normalizers<T> find_normalizers(const T* x, int64_t count, int64_t length, T* ex
   const Vec<T> maxima = totals.maxima();
   for (int64_t r = 0; r < count; ++r) {
     totals[r] = sum_over<T>(length, [=, maximum = maxima[r]](auto at) {
+      at.look_ahead(x + r * length, count * length);  // Memory is idle during this pass.
       Vec<T> value = exp(at.inside(at.load(x + r * length) - maximum));
       if (exponentials) at.store(exponentials + r * length, value);
       return value;

@@ -18,6 +18,16 @@ struct Position {
   TINYFLUX_INLINE Vec<T> load(const T* row) const {
     return kWhole ? cpu::load(row + offset) : cpu::load(row + offset, count);
   }
+  // For a large array that is walked in order. The hardware's prefetcher starts afresh on every
+  // page, so by default this asks for the same place on the next one.
+  TINYFLUX_INLINE void look_ahead(const T* row, int64_t distance = 4096 / sizeof(T)) const {
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(row + offset) + distance * sizeof(T)), 0,
+                       2);
+  }
+  TINYFLUX_INLINE Vec<T> stream(const T* row) const {
+    look_ahead(row);
+    return load(row);
+  }
   TINYFLUX_INLINE void store(T* row, Vec<T> value, bool accumulate = false) const {
     if (accumulate) value += load(row);
     kWhole ? cpu::store(row + offset, value) : cpu::store(row + offset, value, count);
@@ -118,7 +128,7 @@ class RowTotals {
 inline constexpr int64_t kRowsPerFlush = 64;
 
 template <class T>
-void flush(T* recent, double* totals, int64_t count) {
+[[gnu::noinline]] void flush(T* recent, double* totals, int64_t count) {
   for (int64_t i = 0; i < count; ++i) totals[i] += std::exchange(recent[i], 0);
 }
 

@@ -52,6 +52,11 @@ def channel_kernels(activation: int, groups: int, training: bool) -> tuple[_C.Ke
     )
 
 
+def _by_sample(x: Tensor) -> Tensor:
+    """`x`, or a copy, that is dense with one sample after another."""
+    return dense(x) if x.shape[0] == 1 or x._strides[0] * x.shape[0] == x.size else row_major(x)
+
+
 class _ChannelNorm(Fused):
     """`(x, weight, bias, mean, variance) -> y`. Without a mean and variance, it finds its own.
 
@@ -99,7 +104,8 @@ class _ChannelNorm(Fused):
             raise Declined
         if self.running is not None:
             mean, variance = self.running
-        x, groups = self._arranged(x), self.groups
+        groups = self.groups
+        x = _by_sample(x) if groups else dense(x)
         sets = x.shape[0] * groups if groups else x.shape[1]
         y, statistics = _C.empty_like(x), _C.empty((2, sets), dtypes.widened(x.dtype), x.device)
         launch(
@@ -115,7 +121,7 @@ class _ChannelNorm(Fused):
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
     ) -> tuple[Derivative, ...]:
         x, weight, bias, _, _, _, statistics = values
-        x = self._arranged(x)
+        x = _by_sample(x) if self.groups else dense(x)
         gradients = (
             _C.empty_like(x) if active[0] else None,
             _C.empty_like(weight) if active[1] else None,
@@ -123,11 +129,6 @@ class _ChannelNorm(Fused):
         )
         launch(self._backward, *gradients, arranged_like(dy[0], x), x, statistics, weight, bias)
         return gradients
-
-    def _arranged(self, x: Tensor) -> Tensor:
-        if self.groups and x._strides[0] * x.shape[0] != x.size and x.shape[0] > 1:
-            return row_major(x)
-        return dense(x)
 
 
 def batch_norm(
