@@ -159,8 +159,6 @@ class Backward : public RowNorm<T> {
     for (int64_t r = 0; r < count; ++r) {
       const T mean = means[r], rstd = rstds[r], offset = offsets[r], slope = slopes[r];
       sweep<T>(n, [=](auto at) {
-        at.look_ahead(x + r * n, count * n);
-        at.look_ahead(dy + r * n, count * n);
         Vec<T> g = at.load(dy + r * n), deviation = at.load(x + r * n) - mean;
         if (weight) g *= at.load(weight);
         at.store(dx + r * n, (g - offset - deviation * slope) * rstd, accumulate);
