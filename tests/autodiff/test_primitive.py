@@ -143,6 +143,21 @@ def test_trees_options_and_unused_outputs():
     fx.check_gradients(lambda x, m: pair([x, 2 * x], m, power=3)["sum"], f64([1, 2]), layer)
 
 
+def test_a_tensor_given_by_keyword_is_a_constant_that_is_saved_and_replayed():
+    op = with_rule(lambda dy, y, x, by: dy * by, function=lambda x, by: x * by)
+
+    def f(x):
+        by = 2 * fx.stop_gradient(x)
+        y = op(x, by=by)
+        by[...] = 0
+        return y
+
+    step = fx.compile(lambda x: fx.withgradient(f, x), strict=True)
+    assert [tuple(step(f64(x))) for x in (1, 2, 3)] == [(2, (2,)), (8, (4,)), (18, (6,))]
+    with pytest.raises(TypeError, match="keyword"):
+        fx.gradient(lambda x: op(x, by=x), 1.0)
+
+
 def test_rules_may_call_numpy_but_then_do_not_nest():
     op = with_rule(lambda dy, y, x: (np.asarray(dy) * np.cos(np.asarray(x)),), function=fx.sin)
     close(fx.gradient(op, 1.0)[0], np.cos(1))

@@ -14,10 +14,19 @@ import numpy as np
 
 from tinyflux.core import host
 from tinyflux.core.copying import assign, copy, deliver, zeros_like
-from tinyflux.core.op import Derivative, Level, MissingRule, Op, apply, innermost, seen_from
+from tinyflux.core.op import (
+    Derivative,
+    Level,
+    MissingRule,
+    Op,
+    apply,
+    innermost,
+    is_active,
+    seen_from,
+)
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import tensor
-from tinyflux.transforms.annotations import Const, Duplicated, constant
+from tinyflux.transforms.annotations import Const, Duplicated, constant, with_tensors
 from tinyflux.transforms.reverse import matched
 from tinyflux.tree.identity import elements
 from tinyflux.tree.structure import Path, is_array, leaves, rebuild
@@ -66,7 +75,13 @@ class Primitive:
                 f"{len(args)} by position."
             )
         inputs: list[Tensor] = []
-        op = _Call(self, [_Layout(constant(argument), inputs) for argument in args], options)
+        keywords = _Layout(with_tensors(options), inputs)
+        if any(map(is_active, inputs)):
+            raise TypeError(
+                f"{self._name} would lose the gradient of a tensor that it gets by keyword. Pass "
+                "it by position, or as fx.stop_gradient(x)."
+            )
+        op = _Call(self, [_Layout(constant(argument), inputs) for argument in args], keywords)
         targets = [inputs[slot] for slot in op.written]
         self._check_targets(args, inputs, targets)
         outputs = apply(op, tuple(inputs))
@@ -99,7 +114,7 @@ def primitive(function: Callable[..., Any] | None = None, /, *, writes: Iterable
     """Makes a function opaque: it may call any library, and has the derivatives that you give it.
 
     It gets constant tensors, which are read-only except at the positions in `writes`, and returns
-    None, or any tree of tensors, arrays and numbers. Keyword arguments are options, which go to
+    None, or any tree of tensors, arrays and numbers. Keyword arguments are constants, which go to
     the rules too. Set those with `.vjp` or `.reverse`, and `.jvp`. Rules may call any library as
     well; those that keep to tensor ops and primitives can be differentiated again.
 
@@ -137,9 +152,12 @@ class _Layout:
             seen.add(elements(x))
             return _HOLE
 
-        self._tree = rebuild(tree, take)
+        hollow = rebuild(tree, take)
+        self._tree = hollow if self.slots else tree
 
     def filled(self, flat: Sequence[Any]) -> Any:
+        if not self.slots:
+            return self._tree
         return rebuild(self._tree, lambda path, x, _: flat[self.slots[path]] if x is _HOLE else x)
 
     def shadow(self, flat: Sequence[Any]) -> Any:
@@ -165,7 +183,7 @@ class _Call(Op):
     opaque = True
     result: _Layout
 
-    def __init__(self, function: Primitive, args: list[_Layout], options: dict[str, Any]) -> None:
+    def __init__(self, function: Primitive, args: list[_Layout], options: _Layout) -> None:
         self.name, self._function, self._rules = function._name, function._function, function._rules
         self._args, self._options = args, options
         self.written = [slot for i in function._writes for slot in args[i].slots.values()]
@@ -180,7 +198,8 @@ class _Call(Op):
 
     def _step(self, *inputs: Tensor) -> list[Tensor]:
         given = self._protected(inputs)
-        value = self._function(*[layout.filled(given) for layout in self._args], **self._options)
+        args = [layout.filled(given) for layout in self._args]
+        value = self._function(*args, **self._options.filled(given))
         device = inputs[0].device if inputs else "cpu"
         # Everything is copied, as the function may keep it, or return the same buffer each time.
         outputs = [copy(given[slot]) for slot in self.written]
@@ -224,7 +243,7 @@ class _Call(Op):
                 f"@{self.name}.reverse, or return the overwritten argument."
             )
         cotangent = self.result.shadow(_own_derivatives(dy, outputs))
-        trees = self._rules["vjp"](cotangent, *self._primal(inputs, outputs), **self._options)
+        trees = self._rule("vjp", inputs)(cotangent, *self._primal(inputs, outputs))
         if len(self._args) == 1 and not (isinstance(trees, tuple) and len(trees) == 1):
             return (trees,)
         if not isinstance(trees, tuple | list) or len(trees) != len(self._args):
@@ -259,7 +278,7 @@ class _Call(Op):
             result = Duplicated(result, self.result.shadow(cotangents))
         else:
             result = Const(result)
-        if self._rules["reverse"](result, *args, **self._options) is not None:
+        if self._rule("reverse", inputs)(result, *args) is not None:
             raise TypeError(
                 f"the reverse rule of {self.name} must update each .dval in place, and return "
                 f"None. To return gradients, use @{self.name}.vjp."
@@ -276,7 +295,7 @@ class _Call(Op):
             0.0 if isinstance(x, float) else layout.shadow(own)
             for layout, x in zip(self._args, args, strict=True)
         ]
-        dy = self._rules["jvp"](tuple(given), y, *args, **self._options)
+        dy = self._rule("jvp", inputs)(tuple(given), y, *args)
         if y is None and dy is not None:
             raise TypeError(
                 f"{self.name} returns None, so its jvp rule must too. Update the tangents of the "
@@ -285,6 +304,10 @@ class _Call(Op):
         results: dict[int, Derivative] = {i: own[slot] for i, slot in enumerate(self.written)}
         results.update(self.result.derivatives(f"{self.name}'s result", outputs, dy))
         return tuple([results.get(slot) for slot in range(len(outputs))])
+
+    def _rule(self, kind: str, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+        options = self._options.filled([_read_only(x) for x in inputs])
+        return functools.partial(self._rules[kind], **options)
 
     def _protected(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [copy(x) if slot in self.written else _read_only(x) for slot, x in enumerate(inputs)]
@@ -326,6 +349,6 @@ class _Blindfold(Level):
         if self._caller.sees([x for x in args if type(x) is Tensor and x._id not in self._allowed]):
             raise TypeError(
                 f"{self._name} is a primitive, and would lose the gradient of a tensor that it "
-                "reaches by a closure or a keyword. Pass it by position, or as fx.stop_gradient(x)."
+                "reaches by a closure. Pass it as an argument, or use fx.stop_gradient(x)."
             )
         return False
