@@ -92,8 +92,10 @@ PlanPtr plan_convolution(const Convolution& conv) {
     const bool narrow = conv.inputs <= lanes && conv.outputs > conv.inputs;
     return can_mirror && narrow ? plan_mirrored(conv, plan_winograd) : plan_winograd(conv);
   }
-  auto filled = [&](int64_t count) { return double(count) / round_up(count, lanes); };
-  const bool narrow = conv.outputs < lanes && filled(conv.inputs) > 1.5 * filled(conv.outputs);
+  auto speed = [&](int64_t count) {  // A tile one vector wide needs a load for every product.
+    return (count <= lanes ? 0.6 : 1.0) * count / round_up(count, lanes);
+  };
+  const bool narrow = conv.outputs <= lanes && speed(conv.inputs) > 1.4 * speed(conv.outputs);
   return can_mirror && narrow ? plan_mirrored(conv, plan_direct) : plan_direct(conv);
 }
 
