@@ -3,7 +3,6 @@
 import numpy as np
 
 from tests.ops.entry import FLOATS, Input, op
-from tinyflux import nn  # noqa: F401  the entries find it by name
 
 
 def _options(rank, stride, pad, dilation):
