@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.adam import adam_step
-from tinyflux.ops.arithmetic import add, maximum
-from tinyflux.ops.logic import logical_not
+from tinyflux.ops.arithmetic import maximum
 from tinyflux.ops.transcendental import sqrt
 from tinyflux.ops.ufunc import select
-from tinyflux.optim.descent import Descent, Exprs, Rate, blend
+from tinyflux.optim.descent import Descent, Exprs, Rate, blend, tick
 from tinyflux.optim.rule import Stage, Step
 
 
@@ -49,10 +48,10 @@ class Adam(_Moments):
         return lr * self._ratio(*moments, *state[2:]), *moments
 
     def _finish(self, state: Stage, step: Step) -> None:
-        self._tick(state, step)
+        tick(state.step, step.skip)
         positions, resting = self._resting(state, step)
         counts: Tensor = state.count
-        add(counts, 1 if resting is None else logical_not(resting), out=counts)
+        tick(counts, resting)
         if len(positions) < counts.size:
             counts = counts[positions]
         for run in step.arrivals:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, zeros_like
+from tinyflux.core.op import apply
 from tinyflux.core.program import Expr, inputs
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.arithmetic import add
@@ -107,7 +108,7 @@ class Descent(Rule):
         self._run(state, step, None)
 
     def _run(self, state: Stage, step: Step, changes: Sequence[Tensor] | None) -> None:
-        self._tick(state, step)
+        tick(state.step, step.skip)
         positions, coefficients = self._coefficients(state, step)
         formula = _elements_formula(self, changes is None, step.skip is not None)
         slots = [vars(state)[slot] for slot in self.slots]
@@ -117,9 +118,6 @@ class Descent(Rule):
             factors = [vector[positions[i], ...] for vector in coefficients]
             target = p if changes is None else changes[i]
             formula.store((target, *own), p, g, state.lr, skip, *own, *factors)
-
-    def _tick(self, state: Stage, step: Step) -> None:
-        add(state.step, 1 if step.skip is None else logical_not(step.skip), out=state.step)
 
     def _resting(self, state: Stage, step: Step) -> tuple[Sequence[int], Tensor | None]:
         """Where the step's parameters are among all, and which of all do not move this time."""
@@ -137,13 +135,18 @@ class Descent(Rule):
             return (), []
         positions, resting = self._resting(state, step)
         scalars = [vars(state)[name] for name in self._scalars]
-        formula, count = _scalars_formula(self)
-        coefficients = [empty_like(scalars[0], dtypes.float64) for _ in range(count)]
+        formula, extra = _scalars_formula(self)
+        coefficients = [empty_like(scalars[0], dtypes.float64) for _ in range(extra)]
         # The rate is an argument only so that every result is computed in float64.
         formula.store(
             (*scalars, *coefficients), state.lr, False if resting is None else resting, *scalars
         )
         return positions, coefficients
+
+
+def tick(counts: Tensor, resting: Tensor | None) -> None:
+    """Adds one, except where `resting` is set."""
+    apply(add, (counts, 1 if resting is None else logical_not(resting)), counts)
 
 
 def set_rate(target: Tensor, lr: Rate) -> None:
@@ -155,15 +158,15 @@ def set_rate(target: Tensor, lr: Rate) -> None:
 @functools.lru_cache(maxsize=256)
 def _scalars_formula(rule: Descent) -> tuple[Formula, int]:
     """The formula of (_, resting, scalars...), and how many coefficients it gives."""
-    count = len(rule._scalars)
+    size = len(rule._scalars)
 
     def advance(_: Expr, resting: Expr, *scalars: Expr) -> Exprs:
         results = rule._advance(*scalars)
         kept = [select(resting, old, new) for old, new in zip(scalars, results, strict=False)]
-        return *kept, *results[count:]
+        return *kept, *results[size:]
 
-    formula = Formula(type(rule).__name__, 2 + count, advance)
-    return formula, len(rule._advance(*inputs(count))) - count
+    formula = Formula(type(rule).__name__, 2 + size, advance)
+    return formula, len(rule._advance(*inputs(size))) - size
 
 
 @functools.lru_cache(maxsize=256)

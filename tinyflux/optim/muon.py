@@ -11,7 +11,7 @@ from tinyflux.ops.logic import where
 from tinyflux.ops.transcendental import sqrt
 from tinyflux.optim.adaptive import AdamW
 from tinyflux.optim.combinators import Partition
-from tinyflux.optim.descent import Descent, Rate, blend
+from tinyflux.optim.descent import Descent, Rate, blend, tick
 from tinyflux.optim.rule import Rule, Stage, Step, descend
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -53,7 +53,7 @@ class Orthogonal(_Settings):
     slots = ("mean",)
 
     def _transform(self, state: Stage, step: Step) -> Step:
-        self._tick(state, step)
+        tick(state.step, step.skip)
         changes = []
         for name, p, g in zip(*step[:3], strict=True):
             old = state.mean[name]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -136,7 +136,8 @@ def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None =
         if not isinstance(model, Duplicated):
             raise TypeError("update needs a gradient, unless the model is a Duplicated.")
         grad = model.dval
-    step = _matched(opt, model, grad)
+    stages = _stages(opt.state)
+    step = _matched(opt, model, grad, _device(stages))
     if not step.names:
         return
     if skip is not None:
@@ -144,7 +145,7 @@ def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None =
         if skip.ndim:
             raise ValueError(f"update: skip must be one boolean, but has shape {skip.shape}.")
         step = step._replace(skip=skip)
-    for stage in _stages(opt.state):  # First, since a schedule of the user's may raise.
+    for stage in stages:  # First, since a schedule of the user's may raise.
         if callable(lr := getattr(stage.rule, "lr", None)):
             evaluate(lr, stage.step, stage.lr)
     if not opt.master:
@@ -164,9 +165,9 @@ def _refresh(master: Expr, rounded: Expr, p: Expr) -> Expr:
     return p + select(equal(rounded, p), master - rounded, 0)
 
 
-def _matched(opt: Optimiser, model: Any, grad: Any) -> Step:
+def _matched(opt: Optimiser, model: Any, grad: Any, device: str | None) -> Step:
     """The parameters that are to move, with their gradients, once all have been checked."""
-    known, found, device = opt._known, _distinct_parameters(model), _device(opt)
+    known, found = opt._known, _distinct_parameters(model)
     if len(found) != len(known):
         _refuse(opt, found)
     names, moving, gradients = [], [], []
@@ -204,8 +205,8 @@ def _refuse(opt: Optimiser, found: list[tuple[Path, Tensor]]) -> NoReturn:
     )
 
 
-def _device(opt: Optimiser) -> str | None:
-    for stage in _stages(opt.state):
+def _device(stages: list[Stage]) -> str | None:
+    for stage in stages:
         for value in vars(stage).values():
             if type(value) is Tensor:
                 return value.device
@@ -244,14 +245,16 @@ def _converted(name: str, g: Any, p: Tensor, dtype: dtypes.DType) -> Tensor:
     )
 
 
-def _stages(pipeline: Pipeline, part: Any = None) -> Iterator[Stage]:
+def _stages(pipeline: Pipeline, part: Any = None) -> list[Stage]:
     """The stages at any depth: all of them, or those under the key `part` of a `Partition`."""
+    found = []
     for stage in pipeline:
         if part is None:
-            yield stage
+            found.append(stage)
         if isinstance(stage.rule, Partition):
             for key, inner in stage.parts.items():
-                yield from _stages(inner, None if key == part else part)
+                found += _stages(inner, None if key == part else part)
+    return found
 
 
 def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
