@@ -7,12 +7,14 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import tinyflux as fx
+from tests.distributed import stand_in_for_cupy
 from tinyflux import callbacks, distributed, losses, nn, optim
-from tinyflux.distributed import buckets
+from tinyflux.distributed import buckets, engines
 from tinyflux.distributed.world import world
 
 RNG = np.random.default_rng(0)
@@ -178,6 +180,12 @@ def everything(folder):
     results["overflow"] = [one_rank_overflows(rule, rank) for rule in nested]
     results["batch norm"] = uneven_batch_norm(rank)
     results["collectives"] = collectives(rank)
+    with mock.patch.dict(sys.modules, stand_in_for_cupy.MODULES):
+        nccl = engines._NCCL("cuda:0")
+    with mock.patch.object(engines, "_MPI", lambda: nccl):
+        engines.engine_for.cache_clear()
+        results["through nccl"] = collectives(rank)
+    engines.engine_for.cache_clear()
     results["mismatches"] = mismatches(rank)
     results["fit"] = fit(folder, 2, callbacks.CSVLog(Path(folder, "log.csv")))
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(copy.deepcopy(results)))

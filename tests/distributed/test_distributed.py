@@ -86,11 +86,12 @@ def test_batch_norm_shares_statistics_between_uneven_batches(ranks):
     np.testing.assert_allclose(fx.stack(variances), [whole.running_var.numpy()] * len(ranks), 1e-6)
 
 
-def test_collectives(ranks):
+@pytest.mark.parametrize("engine", ["collectives", "through nccl"])
+def test_collectives(ranks, engine):
     size = len(ranks)
     counts, floats = np.arange(1, size + 1), np.arange(size)[:, None] + [1, 0]
     for own, rank in enumerate(ranks):
-        results = rank["collectives"]
+        results = rank[engine]
         for op in "mean", "sum", "prod", "max", "min", "broadcast":
             combine = (lambda x, axis: x[1]) if op == "broadcast" else getattr(np, op)
             got = results[op]

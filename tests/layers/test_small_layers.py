@@ -164,3 +164,11 @@ def test_conversions_copy_and_keep_ties_modes_and_freezing(convert, dtype, norms
     converted[2].calls += 1
     assert fx.tree_equal(converted[2].weight, converted[0].weight.T)
     assert fx.tree_equal(model, before)
+
+
+def test_converting_a_duplicated_model_keeps_its_shadow():
+    dup = fx.Duplicated(nn.Scale(2))
+    fx.gradient(lambda m: m([1.0, 2.0]).sum(), dup)
+    wide = fx.f64(dup)
+    fx.gradient(lambda m: m([1.0, 2.0]).sum(), wide, zero=False)
+    assert fx.tree_equal(wide.dval.weight, 2 * fx.f64(dup.dval.weight))

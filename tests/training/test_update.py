@@ -160,6 +160,7 @@ def test_adjust_changes_any_setting_and_keeps_the_state():
         with pytest.raises(ValueError, match=message):
             fx.adjust(opt, lr=5.0, **settings)
     assert opt.lr == 2
+    assert repr(fx.adjust(opt, lr=3)).startswith("Optimiser(SGD(lr=3.0, momentum=0.25,")
     with pytest.raises(ValueError, match="Call setup again"):
         fx.adjust(fx.setup(optim.SGD(1), w), momentum=0.9)
 

@@ -59,7 +59,14 @@ class Optimiser(Node):
         raise AttributeError(f"{self!r} has no learning rate.")
 
     def __repr__(self) -> str:
-        return f"Optimiser({', '.join(repr(stage.rule) for stage in self.state)})"
+        return f"Optimiser({', '.join(repr(_current(stage)) for stage in self.state)})"
+
+
+def _current(stage: Stage) -> Rule:
+    """The stage's rule, with the rate that `adjust` or a load has given it since."""
+    if isinstance(rule := stage.rule, Descent) and not callable(rule.lr):
+        return dataclasses.replace(rule, lr=stage.lr.item())
+    return rule
 
 
 def _distinct_parameters(model: Any) -> list[tuple[Path, Tensor]]:

@@ -1,5 +1,7 @@
 """Copies of trees in another precision or on another device. They keep ties, modes and freezing."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from tinyflux.backend.discovery import resolve_device
@@ -9,6 +11,19 @@ from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import astype
 from tinyflux.tree.mapping import fmap, map_distinct
 from tinyflux.tree.structure import Leaf, Node, Path, leaves
+
+
+def _converted(tree: Any, convert: Callable[..., Any], option: Any) -> Any:
+    """A wrapper such as `Duplicated` stays one, with its shadow converted too."""
+    if not (isinstance(tree, Node) and tree._stands_for):
+        return convert(tree, option)
+    wrapper = copy.copy(tree)
+    vars(wrapper).update({name: convert(part, option) for name, part in vars(tree).items()})
+    return wrapper
+
+
+def _on_device(tree: Any, device: str) -> Any:
+    return fmap(lambda x: astype(x, x.dtype, device=device), tree)
 
 
 def _in_precision(tree: Any, dtype: DType) -> Any:
@@ -27,30 +42,29 @@ def _in_precision(tree: Any, dtype: DType) -> Any:
 
 def f16(tree: Any) -> Any:
     """A copy whose floats are float16, except in norm layers, where they are float32."""
-    return _in_precision(tree, dtypes.float16)
+    return _converted(tree, _in_precision, dtypes.float16)
 
 
 def bf16(tree: Any) -> Any:
     """A copy whose floats are bfloat16, except in norm layers, where they are float32."""
-    return _in_precision(tree, dtypes.bfloat16)
+    return _converted(tree, _in_precision, dtypes.bfloat16)
 
 
 def f32(tree: Any) -> Any:
     """A copy whose floats are float32."""
-    return _in_precision(tree, dtypes.float32)
+    return _converted(tree, _in_precision, dtypes.float32)
 
 
 def f64(tree: Any) -> Any:
     """A copy whose floats are float64."""
-    return _in_precision(tree, dtypes.float64)
+    return _converted(tree, _in_precision, dtypes.float64)
 
 
 def cpu(tree: Any) -> Any:
     """A copy on the CPU."""
-    return fmap(lambda x: astype(x, x.dtype, device="cpu"), tree)
+    return _converted(tree, _on_device, "cpu")
 
 
 def gpu(tree: Any, device: str = "cuda") -> Any:
     """A copy on a GPU. If there is none, it raises."""
-    device = resolve_device(device)
-    return fmap(lambda x: astype(x, x.dtype, device=device), tree)
+    return _converted(tree, _on_device, resolve_device(device))

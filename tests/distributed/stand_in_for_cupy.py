@@ -1,0 +1,62 @@
+"""What the NCCL engine uses of CuPy, with the documented signatures, on host memory over MPI.
+
+As on a stream, work happens only later: here, when an event is polled.
+"""
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+
+from tinyflux.distributed.world import world
+
+TYPES = {
+    "NCCL_INT64": ctypes.c_int64,
+    "NCCL_FLOAT32": ctypes.c_float,
+    "NCCL_FLOAT64": ctypes.c_double,
+}
+OPS = {f"NCCL_{name}": name for name in ("SUM", "PROD", "MAX", "MIN")}
+
+
+class Stream:
+    def __init__(self, non_blocking):
+        self.ptr = self.queue = []
+
+    def record(self):
+        return self
+
+    @property
+    def done(self):
+        while self.queue:
+            self.queue.pop(0)()
+        return True
+
+
+class NcclCommunicator:
+    def __init__(self, ndev, key, rank):
+        assert (ndev, key, rank) == (world.size, "made on rank 0", world.rank)
+
+    def allReduce(self, send, receive, count, datatype, op, stream):
+        array, operation = in_place(send, receive, count, datatype), getattr(world.mpi, op)
+        stream.append(lambda: world.comm.Allreduce(world.mpi.IN_PLACE, array, operation))
+
+    def broadcast(self, send, receive, count, datatype, root, stream):
+        array = in_place(send, receive, count, datatype)
+        stream.append(lambda: world.comm.Bcast(array, root))
+
+
+def in_place(send, receive, count, datatype):
+    assert send == receive
+    return np.ctypeslib.as_array((datatype * count).from_address(receive))
+
+
+MODULES = {
+    "cupy.cuda": SimpleNamespace(Device=contextlib.nullcontext, Stream=Stream),
+    "cupy.cuda.nccl": SimpleNamespace(
+        NcclCommunicator=NcclCommunicator,
+        get_unique_id=lambda: f"made on rank {world.rank}",
+        **TYPES,
+        **OPS,
+    ),
+}
