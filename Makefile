@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: build demo test test-models lint format bench clean
+.PHONY: build demo test test-models lint format bench docs dist test-dist test-arm sanitize clean
 
 demo: build $(VENV)/.examples
 	$(BIN)/python examples/mnist.py $(ARGS)
@@ -34,8 +34,25 @@ format: $(VENV)/.lint
 build: $(VENV)/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
 
+docs: build $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+dist: $(VENV)/.dist
+	rm -rf dist && $(BIN)/python -m build
+
+# FROM is any of wheel, sdist and git.
+FROM ?= sdist
+test-dist: $(VENV)/.dist
+	$(BIN)/python tools/check_install.py $(FROM)
+
+test-arm:
+	tools/check_arm.sh
+
+sanitize: $(VENV)/.examples $(VENV)/.test
+	PYTHON=$(abspath $(BIN))/python tools/sanitize.sh $(ARGS)
+
 clean:
-	rm -rf build dist out tinyflux/*.so
+	rm -rf build dist out site tinyflux/*.so
 
 # The checkout goes on the environment's path, rather than through pip, so that the one
 # incremental build above serves every target.

@@ -36,7 +36,7 @@ def instruction_sets() -> dict[str, list[str]]:
 def extensions() -> list[Extension]:
     headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     core = Extension(
-        "tinyflux._C", sources("core", "bindings"), extra_compile_args=["-O2", *headers]
+        "tinyflux._C", sources("core", "bindings"), extra_compile_args=["-O2", "-DNDEBUG", *headers]
     )
     kernels = [
         Extension(f"tinyflux._cpu_{name}", sources("cpu"), extra_compile_args=KERNEL_FLAGS + flags)

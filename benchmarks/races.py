@@ -158,6 +158,7 @@ def run_robustness(seconds: float) -> None:
         against(crowded.seconds["eager"] / small.seconds["eager"], 2.5, True),
     )
 
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     code = "import time; t = time.perf_counter(); import tinyflux as fx; print(time.perf_counter() - t, fx.__path__[0])"
     runs = sorted(
         subprocess.check_output([sys.executable, "-c", code], text=True).split(maxsplit=1)

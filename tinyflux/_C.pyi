@@ -1,11 +1,14 @@
 """The compiled core. Everything here is private, and offsets and strides count elements."""
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextvars
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias
+
+from typing_extensions import Self
 
 import numpy as np
 
+from tinyflux.core import journal, op, tape
 from tinyflux.core.tensor import Tensor
 
 _Shape: TypeAlias = tuple[int, ...]
@@ -22,8 +25,6 @@ class Storage:
     address: int
     owner: object
     """What keeps foreign memory alive; None for our own."""
-    journal: weakref.ref[Any] | None
-    """Its `before_write(view)` is called before any kernel writes here."""
     frozen: frozenset[Any] | None
     version: int
     """Counts writes."""
@@ -98,6 +99,100 @@ class Kernel:
         """Launches the kernel. False, with nothing written, if it declines the operands."""
     def accepts(self, *operands: _Operand) -> bool: ...
 
+INNERMOST: contextvars.ContextVar[op.Level | None]
+ENTERED: list[op.Level]
+"""The levels that are entered, in every thread."""
+
+class Level:
+    outer: op.Level | None
+    depth: int
+    nested: bool
+    """Whether a level outside this one differentiates what it does."""
+    active: dict[int, Any]
+    """By id, the storages whose contents depend on what is being differentiated."""
+    nodes: set[int]
+    """By `id()`, the layers being differentiated."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def apply(self, op: op.Op, args: tuple[Any, ...], out: Tensor | None, /) -> Any:
+        """Passes the op outwards. Subclasses add their bookkeeping around this."""
+
+class Tape(Level):
+    entries: list[tape.Entry | tape.Postponed]
+    postponed: tape.Postponed | None
+    """What takes the entries for now, if anything does."""
+
+class Map:
+    _kernels: dict[bytes, tuple[Kernel, np.dtype[Any]]]
+    """By `signature`, the kernel and the dtype of its result."""
+    _saved: dict[tuple[bool, ...], Container[int]]
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor: ...
+    def saves(self, active: tuple[bool, ...]) -> Container[int]: ...
+    def pullback(self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]) -> list[op.Derivative]: ...
+    def deliver(self, args: tuple[Any, ...], target: Tensor, accumulate: bool, /) -> None:
+        """Writes or adds the result to `target`, summed over the axes along which that is smaller.
+
+        The last argument must have the shape of the result.
+        """
+
+class Journal:
+    begin: int
+    end: int
+    """The range of the storage that covers the saved views and the log."""
+    log: list[Any]
+    snapshot: Tensor | None
+    """A copy of the range, once the journal is sealed."""
+    nested: bool
+    """Whether a rule that reads these values may itself be differentiated."""
+
+class Shadows:
+    def supply(self, place: Place, memory: Tensor, holds_gradient: bool, /) -> None:
+        """Keeps the shadow of `place` in `memory`, which must mirror it and cover its storage."""
+    def add(self, place: Place, gradient: op.Derivative, /) -> None: ...
+    def writable(self, place: Place, /) -> Tensor:
+        """The shadow at `place`, to be changed in place. Half precision is held in float32."""
+    def result(self, place: Place, /) -> Tensor:
+        """The finished gradient at `place`, in memory that only its aliases' gradients share."""
+
+def apply(op: op.Op, args: tuple[Any, ...], out: Tensor | None = ..., /) -> Any:
+    """Runs `op`, in view of every differentiation in progress."""
+
+def assign(target: Tensor, value: Tensor | float, /) -> Tensor:
+    """`target[...] = value`, broadcasting and casting as NumPy does."""
+
+def copy(x: Tensor, /) -> Tensor:
+    """A dense copy with its axes in the same order in memory."""
+
+def cast(x: Tensor, dtype: np.dtype[Any], /) -> Tensor:
+    """`x` if it has this dtype, and otherwise a converted copy."""
+
+def deliver(derivative: op.Derivative, target: Tensor, accumulate: bool, /) -> None:
+    """Writes or adds a derivative to `target`, summing over the axes it was broadcast along."""
+
+def save(x: Tensor, outer: op.Level | None, apart: bool, /) -> journal.Saved:
+    """Keeps the present values of `x` for a `Rewind` to give back; with `apart`, in a copy.
+
+    `outer` is the level that will differentiate the rule that reads them, if one will.
+    """
+
+def restore_unlogged(saved: journal.Saved, /) -> Tensor | None:
+    """The saved values, unless a log has to be undone to get them."""
+
+def before_update(target: Tensor, indices: Sequence[Tensor], axes: _Shape, /) -> None:
+    """Preserves `target[indices]`, if a saved view may hold any of it."""
+
+def seal(storage: Storage, /) -> None:
+    """Copies whatever of a storage has been saved, after which it is free to change."""
+
+def reverse(
+    pending: list[Any], shadows: Shadows, restore: journal.Restore, restore_for_good: object, shortcut: bool, /
+) -> None: ...
+def leaves(tree: object, nodes: list[Any] | None, options: bool, /) -> list[Any]: ...
+def rebuild(tree: object, replace: Callable[..., Any], into_nodes: bool, /) -> Any: ...
+def describe_trees(node: type, leaf: type, roles: tuple[object, ...], children: object, refill: object) -> None: ...
+
 class Guards:
     """Checks on a call's arguments and surroundings. csrc/bindings/guards.h lists them."""
 
@@ -126,14 +221,6 @@ MISSING: object
 def new_kernel(
     name: str, access: str, attributes: dict[str, int | Iterable[int]], program: object
 ) -> Kernel: ...
-def map(
-    kernels: Mapping[bytes, tuple[Kernel, np.dtype[Any]]],
-    inputs: tuple[Any, ...],
-    out: Tensor | None,
-    /,
-) -> Tensor:
-    """Runs `kernels[signature(*inputs)]` over the broadcast inputs, into `out` or a new tensor."""
-
 def signature(*inputs: _Operand) -> bytes:
     """Each input's position among the dtypes followed by Python's bool, int and float."""
 
@@ -156,11 +243,12 @@ def swap_observer(
     observer: Callable[[Kernel, tuple[_Operand, ...], str, float], None] | None,
 ) -> Any: ...
 def set_dtypes(dtypes: tuple[np.dtype[Any], ...]) -> None: ...
-def set_tensor_type(tensor: type) -> None: ...
 def unmark_as_sequence() -> None:
     """Makes C code stop taking tensors for sequences. Indexing and iteration are not affected."""
 
-def set_copy_function(copy: Callable[[Tensor], Tensor]) -> None: ...
+def provide(**hooks: object) -> None:
+    """Supplies the `Hooks` of csrc/bindings/native.h."""
+
 def add_device(capsule: object) -> None: ...
 def synchronize(device: str) -> None: ...
 def empty_cache(device: str) -> None: ...

@@ -8,17 +8,16 @@
 
 namespace tinyflux::bindings {
 
-PyTypeObject *place_type, *array_type, *tensor_type;
+PyTypeObject *place_type, *array_type;
 
 #pragma GCC diagnostic ignored "-Winvalid-offsetof"
 
 namespace {
 
-constexpr unsigned kBaseTypeFlags =
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION;
+constexpr unsigned kTypeFlags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION;
 
-py::object new_place(PyTypeObject* type, const Layout& layout, int64_t offset,
-                     const StorageObject& base) {
+py::object allocate_place(PyTypeObject* type, const Layout& layout, int64_t offset,
+                          const StorageObject& base) {
   py::object result = steal(type->tp_alloc(type, 0));
   auto* self = reinterpret_cast<PlaceObject*>(result.ptr());
   new (&self->layout) Layout(layout);
@@ -39,6 +38,7 @@ void destroy_place(PlaceObject* self) {
 }
 
 void destroy_array(ArrayObject* self) {
+  if (self->weak_references) PyObject_ClearWeakRefs(reinterpret_cast<PyObject*>(self));
   --self->base->views;
   Py_DECREF(self->base);
   destroy_place(self);
@@ -56,15 +56,10 @@ int64_t checked_size(const Dims& shape) {
   return shape.product();
 }
 
-bool covers_storage(const PlaceObject& self) {
-  return self.offset == 0 && self.layout.size() == self.capacity && self.layout.is_dense();
-}
-
 py::object key_of(const PlaceObject& self) {
-  Span span = self.layout.span();
+  Span span = self.span();
   return py::make_tuple(borrow(self.id), self.offset, to_tuple(self.layout.shape),
-                        to_tuple(self.layout.strides), self.offset + span.begin,
-                        self.offset + span.end);
+                        to_tuple(self.layout.strides), span.begin, span.end);
 }
 
 Dims to_permutation(PyObject* object, int ndim) {
@@ -81,14 +76,10 @@ Dims to_permutation(PyObject* object, int ndim) {
 }
 
 py::object mirrors(PlaceObject& self, Arguments args) {
-  const PlaceObject& other = to_place(args[0]);
-  return py::bool_(self.offset == other.offset && self.capacity == other.capacity &&
-                   self.device == other.device && self.layout.same_addressing(other.layout));
+  return py::bool_(self.mirrors(to_place(args[0])));
 }
 
-py::object place(ArrayObject& self, Arguments) {
-  return new_place(place_type, self.layout, self.offset, *self.base);
-}
+py::object place(ArrayObject& self, Arguments) { return new_place(self); }
 
 py::object permute(ArrayObject& self, Arguments args) {
   Layout layout;
@@ -173,7 +164,7 @@ py::object empty(PyObject&, Arguments args) {
 py::object empty_like(PyObject&, Arguments args) {
   const PlaceObject& like = to_place(args[0]);
   DType dtype = args.size() > 1 ? to_dtype(args[1]) : like.layout.dtype;
-  return new_array(*like.device, Layout::dense(dtype, like.layout.shape, like.layout.order()));
+  return new_like(like, dtype);
 }
 
 py::object empty_mirror(PyObject&, Arguments args) {
@@ -203,13 +194,11 @@ void bind_place(py::module_& module) {
                             [](Self s) { return py::bool_(is_float(s.layout.dtype)); }),
       property<PlaceObject>("_is_row_major",
                             [](Self s) { return py::bool_(s.layout.is_row_major()); }),
-      property<PlaceObject>("_covers_storage", [](Self s) { return py::bool_(covers_storage(s)); }),
+      property<PlaceObject>("_covers_storage",
+                            [](Self s) { return py::bool_(s.covers_storage()); }),
       property<PlaceObject>("_may_repeat", [](Self s) { return py::bool_(may_repeat(s.layout)); }),
       property<PlaceObject>("_span",
-                            [](Self s) {
-                              Span span = s.layout.span();
-                              return to_tuple({s.offset + span.begin, s.offset + span.end});
-                            }),
+                            [](Self s) { return to_tuple({s.span().begin, s.span().end}); }),
       {}};
   static PyMemberDef members[] = {{"_id", T_OBJECT_EX, offsetof(PlaceObject, id), READONLY},
                                   {"_offset", T_LONGLONG, offsetof(PlaceObject, offset), READONLY},
@@ -219,17 +208,31 @@ void bind_place(py::module_& module) {
                          {Py_tp_getset, properties},
                          {Py_tp_members, members},
                          {}};
-  place_type = add_type(module, "Place",
-                        {"tinyflux._C.Place", sizeof(PlaceObject), 0, kBaseTypeFlags, slots});
+  place_type = add_type(
+      module, "Place",
+      {"tinyflux._C.Place", sizeof(PlaceObject), 0, kTypeFlags | Py_TPFLAGS_BASETYPE, slots});
 }
 
 }  // namespace
 
 const PlaceObject& to_place(PyObject* object) {
-  if (!PyObject_TypeCheck(object, place_type)) {
+  if (Py_TYPE(object) != array_type && Py_TYPE(object) != place_type) {
     throw py::type_error(std::string("expected a tensor, but got ") + Py_TYPE(object)->tp_name);
   }
   return *reinterpret_cast<PlaceObject*>(object);
+}
+
+ArrayObject& to_array(py::handle object) {
+  if (ArrayObject* array = as_array(object.ptr())) return *array;
+  throw py::type_error(std::string("expected a tensor, but got ") + Py_TYPE(object.ptr())->tp_name);
+}
+
+py::object new_place(const ArrayObject& array) {
+  return allocate_place(place_type, array.layout, array.offset, *array.base);
+}
+
+py::object new_like(const PlaceObject& like, DType dtype) {
+  return new_array(*like.device, Layout::dense(dtype, like.layout.shape, like.layout.order()));
 }
 
 py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, bool readonly) {
@@ -240,7 +243,7 @@ py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, b
     throw py::value_error("a view of shape " + layout.shape.str() + " and strides " +
                           layout.strides.str() + " would reach outside its storage");
   }
-  py::object result = new_place(tensor_type, layout, offset, *base);
+  py::object result = allocate_place(array_type, layout, offset, *base);
   auto* self = reinterpret_cast<ArrayObject*>(result.ptr());
   self->base = base;
   self->readonly = readonly;
@@ -270,27 +273,25 @@ void bind_arrays(py::module_& module) {
           "mT", [](const ArrayObject& s) { return swap_last_axes(s); },
           "A view with the last two axes swapped."),
       {}};
-  static PyMemberDef members[] = {{"_storage", T_OBJECT_EX, offsetof(ArrayObject, base), READONLY},
-                                  {"_readonly", T_BOOL, offsetof(ArrayObject, readonly), READONLY},
-                                  {}};
+  static PyMemberDef members[] = {
+      {"_storage", T_OBJECT_EX, offsetof(ArrayObject, base), READONLY},
+      {"_readonly", T_BOOL, offsetof(ArrayObject, readonly), READONLY},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(ArrayObject, weak_references), READONLY},
+      {}};
   PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_array)},
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {Py_tp_members, members},
                          {}};
-  tensor_type = array_type =
-      add_type(module, "Array",
-               {"tinyflux._C.Array", sizeof(ArrayObject), 0, kBaseTypeFlags, slots}, place_type);
+  array_type = add_type(module, "Array",
+                        {"tinyflux.Tensor", sizeof(ArrayObject), 0, kTypeFlags, slots}, place_type);
 
   static PyMethodDef functions[] = {method<PyObject, empty, 3, 4>("empty"),
                                     method<PyObject, empty_like, 1, 2>("empty_like"),
                                     method<PyObject, empty_mirror, 2>("empty_mirror"),
                                     {}};
-  if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
-  module.def("set_tensor_type", [](py::type type) {
-    tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
-  });
-  module.def("unmark_as_sequence", [] { tensor_type->tp_as_sequence->sq_item = nullptr; });
+  add_functions(module, functions);
+  module.def("unmark_as_sequence", [] { array_type->tp_as_sequence->sq_item = nullptr; });
 }
 
 }  // namespace tinyflux::bindings

@@ -3,11 +3,12 @@
 #include <chrono>
 #include <optional>
 
+#include "bindings/native.h"
+
 namespace tinyflux::bindings {
 namespace {
 
 PyTypeObject* kernel_type;
-PyObject* copy_array;             // a Python function that copies an array, unseen by any tape
 thread_local PyObject* observer;  // called after each launch on this thread, or null
 
 bool overlap(const ArrayObject& a, const ArrayObject& b) {
@@ -34,7 +35,8 @@ void separate_sources(const Launcher& launcher, std::span<Argument> arguments,
     ArrayObject* source = arguments[i].array;
     if (!source || writes(launcher.access(i)) || !overlap(*source, out)) continue;
     if (launcher.access(i) == Access::Elementwise && coincide(*source, out)) continue;
-    copies.push_back(py::handle(copy_array)(borrow(source)));
+    copies.push_back(launch_map(hooks.identity.attr("_kernels").cast<py::object>(),
+                                {&arguments[i].object, 1}, Py_None));
     arguments[i] = Argument(copies.back().ptr());
   }
 }
@@ -164,16 +166,6 @@ Device* common_device(const std::string& name, std::span<const Argument> argumen
   return device;
 }
 
-void announce_write(ArrayObject& array) {
-  if (!array.base->journal || array.base->journal == Py_None) return;
-  py::object journal = steal(PyObject_CallNoArgs(array.base->journal));
-  if (journal.is_none()) {
-    Py_CLEAR(array.base->journal);
-  } else {
-    journal.attr("before_write")(borrow(&array));
-  }
-}
-
 bool launch(KernelObject& kernel, std::span<Argument> arguments) {
   Launcher& launcher = kernel.launcher;
   Device& device = device_of(launcher, arguments);
@@ -219,7 +211,6 @@ void bind_launches(py::module_& module) {
                          {"tinyflux._C.Kernel", sizeof(KernelObject), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots});
   module.def("new_kernel", new_kernel);
-  module.def("set_copy_function", [](py::function f) { copy_array = f.release().ptr(); });
   module.def("swap_observer", [](py::object next) {
     PyObject* previous = std::exchange(observer, next.is_none() ? nullptr : next.release().ptr());
     return previous ? steal(previous) : py::none();

@@ -64,6 +64,9 @@ void announce_write(ArrayObject& array);
 // Runs the kernel now. False, with nothing written, if it declines.
 bool launch(KernelObject& kernel, std::span<Argument> arguments);
 
+// `kernels[signature]` is a kernel and its result's dtype. `out` may be None.
+py::object launch_map(py::handle kernels, Arguments inputs, py::handle out);
+
 void bind_map(py::module_& module);
 
 }  // namespace tinyflux::bindings

@@ -42,36 +42,6 @@ Layout layout_for(DType dtype, const Dims& shape, std::span<const Argument> inpu
   return Layout::row_major(dtype, shape);
 }
 
-// map(kernels, inputs, out): `kernels[signature]` is a pair of a kernel and its result's dtype.
-py::object map(PyObject&, Arguments args) {
-  if (!PyTuple_Check(args[1])) throw py::type_error("expected a tuple of inputs");
-  size_t count = PyTuple_GET_SIZE(args[1]);
-  PerOperand<Argument> arguments(count + 1);
-  std::span<Argument> inputs(arguments.data() + 1, count);
-  for (size_t i = 0; i < count; ++i) inputs[i] = Argument(PyTuple_GET_ITEM(args[1], i));
-
-  py::tuple choice = steal(PyObject_GetItem(args[0], signature_of(inputs).ptr()));
-  KernelObject& kernel = to_kernel(PyTuple_GET_ITEM(choice.ptr(), 0));
-
-  const ArrayObject* given = as_array(args[2]);
-  Dims shape = given ? given->layout.shape : Dims();
-  for (const Argument& input : inputs) {
-    if (!broadcast_with(shape, input.ref.layout->shape)) fail_to_broadcast(args[0], inputs, given);
-  }
-  if (given && !(shape == given->layout.shape)) fail_to_broadcast(args[0], inputs, given);
-
-  py::object out = borrow(args[2]);
-  if (!given) {
-    Device* device = common_device(kernel.launcher.name, inputs);
-    DType dtype = to_dtype(PyTuple_GET_ITEM(choice.ptr(), 1));
-    out = new_array(device ? *device : cpu_device(), layout_for(dtype, shape, inputs));
-  }
-  arguments[0] = Argument(out.ptr());
-  if (!launch(kernel, arguments))
-    throw py::value_error("the expression is too large for one kernel");
-  return out;
-}
-
 py::object signature(PyObject&, Arguments args) {
   PerOperand<Argument> inputs(args.size());
   for (size_t i = 0; i < args.size(); ++i) inputs[i] = Argument(args[i]);
@@ -88,13 +58,41 @@ py::object broadcast_shapes(PyObject&, Arguments args) {
 
 }  // namespace
 
+py::object launch_map(py::handle kernels, Arguments objects, py::handle target) {
+  size_t count = objects.size();
+  PerOperand<Argument> arguments(count + 1);
+  std::span<Argument> inputs(arguments.data() + 1, count);
+  for (size_t i = 0; i < count; ++i) inputs[i] = Argument(objects[i]);
+
+  py::tuple choice = steal(PyObject_GetItem(kernels.ptr(), signature_of(inputs).ptr()));
+  KernelObject& kernel = to_kernel(PyTuple_GET_ITEM(choice.ptr(), 0));
+
+  const ArrayObject* given = as_array(target.ptr());
+  Dims shape = given ? given->layout.shape : Dims();
+  for (const Argument& input : inputs) {
+    if (!broadcast_with(shape, input.ref.layout->shape))
+      fail_to_broadcast(kernels.ptr(), inputs, given);
+  }
+  if (given && !(shape == given->layout.shape)) fail_to_broadcast(kernels.ptr(), inputs, given);
+
+  py::object out = borrow(target.ptr());
+  if (!given) {
+    Device* device = common_device(kernel.launcher.name, inputs);
+    DType dtype = to_dtype(PyTuple_GET_ITEM(choice.ptr(), 1));
+    out = new_array(device ? *device : cpu_device(), layout_for(dtype, shape, inputs));
+  }
+  arguments[0] = Argument(out.ptr());
+  if (!launch(kernel, arguments))
+    throw py::value_error("the expression is too large for one kernel");
+  return out;
+}
+
 void bind_map(py::module_& module) {
   static PyMethodDef functions[] = {
-      method<PyObject, map, 3>("map"),
       method<PyObject, signature, 0, SIZE_MAX>("signature"),
       method<PyObject, broadcast_shapes, 0, SIZE_MAX>("broadcast_shapes"),
       {}};
-  if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
+  add_functions(module, functions);
 }
 
 }  // namespace tinyflux::bindings

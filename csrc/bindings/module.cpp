@@ -1,5 +1,5 @@
 // The extension module tinyflux._C. Its interface is documented in tinyflux/_C.pyi.
-#include "bindings/objects.h"
+#include "bindings/autodiff/autodiff.h"
 #include "core/operators.h"
 #include "core/thread_pool.h"
 
@@ -30,6 +30,18 @@ void bind_devices(py::module_& module) {
   module.def("set_thread_count", set_thread_count);
 }
 
+void bind_hooks(py::module_& module) {
+  module.def("provide", [](const py::kwargs& given) {
+    const std::map<std::string, py::handle*> known = {
+        {"identity", &hooks.identity},
+        {"fills", &hooks.fills},
+        {"refuse_other_threads", &hooks.refuse_other_threads},
+        {"log_overwritten", &hooks.log_overwritten},
+        {"add_repeating", &hooks.add_repeating}};
+    for (auto [name, value] : given) *known.at(name.cast<std::string>()) = value.inc_ref();
+  });
+}
+
 py::dict operator_table() {
   py::dict table;
   for (const OperatorInfo& info : kOperators)
@@ -53,6 +65,13 @@ PYBIND11_MODULE(_C, module) {
   bind_storage(module);
   bind_arrays(module);
   bind_launches(module);
+  bind_hooks(module);
+  bind_tape(module, bind_levels(module));
+  bind_copying(module);
+  bind_elementwise(module);
+  bind_journal(module);
+  bind_shadows(module);
+  bind_trees(module);
   bind_guards(module);
   bind_replay(module);
 }

@@ -28,24 +28,36 @@ struct PlaceObject {
   int64_t capacity;  // the storage's size
   Device* device;
   PyObject* id;  // the storage's
+
+  Span span() const {
+    Span own = layout.span();
+    return {offset + own.begin, offset + own.end};
+  }
+  bool covers_storage() const {
+    return offset == 0 && layout.size() == capacity && layout.is_dense();
+  }
+  bool mirrors(const PlaceObject& other) const {
+    return offset == other.offset && capacity == other.capacity && device == other.device &&
+           layout.same_addressing(other.layout);
+  }
 };
 
 struct ArrayObject : PlaceObject {
   StorageObject* base;
+  PyObject* weak_references;
   bool readonly;
 
   char* data() const { return base->storage.at(offset); }
 };
 
-extern PyTypeObject *storage_type, *place_type, *array_type;
-extern PyTypeObject* tensor_type;  // the subclass of Array that new arrays have
+extern PyTypeObject *storage_type, *place_type, *array_type, *map_type;
 
 inline ArrayObject* as_array(PyObject* object) {
-  bool is_array = Py_TYPE(object) == tensor_type || PyObject_TypeCheck(object, array_type);
-  return is_array ? reinterpret_cast<ArrayObject*>(object) : nullptr;
+  return Py_TYPE(object) == array_type ? reinterpret_cast<ArrayObject*>(object) : nullptr;
 }
 
 const PlaceObject& to_place(PyObject* object);
+ArrayObject& to_array(py::handle object);
 
 py::object new_storage(Device& device, DType dtype, int64_t size);
 py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, bool readonly);
@@ -53,12 +65,18 @@ py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, b
 // A new array over a new storage. The layout must be dense.
 py::object new_array(Device& device, const Layout& layout);
 
+// The same, with the shape of `like` and its axes in the same order in memory.
+py::object new_like(const PlaceObject& like, DType dtype);
+
+py::object new_place(const ArrayObject& array);
+
 // The view that `key` selects, or None if it is not made of integers, slices, None and `...`.
 py::object basic_index(ArrayObject& self, Arguments key);
 
 void bind_storage(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_launches(py::module_& module);
+void bind_trees(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_replay(py::module_& module);
 

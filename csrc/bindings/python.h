@@ -78,6 +78,10 @@ void add_device(Device& device);
 Device& to_device(PyObject* name);
 py::object device_object(const Device& device);
 
+inline void add_functions(py::module_& module, PyMethodDef* functions) {
+  if (PyModule_AddFunctions(module.ptr(), functions) < 0) throw py::error_already_set();
+}
+
 PyTypeObject* add_type(py::module_& module, const char* name, PyType_Spec spec,
                        PyTypeObject* base = nullptr);
 

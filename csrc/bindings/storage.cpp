@@ -80,7 +80,6 @@ void bind_storage(py::module_& module) {
   static PyMemberDef members[] = {
       {"id", T_OBJECT, offsetof(StorageObject, id), READONLY},
       {"owner", T_OBJECT, offsetof(StorageObject, owner), READONLY},
-      {"journal", T_OBJECT, offsetof(StorageObject, journal), 0},
       {"frozen", T_OBJECT, offsetof(StorageObject, frozen), 0},
       {"version", T_LONGLONG, offsetof(StorageObject, version), 0},
       {"aliases", T_LONGLONG, offsetof(StorageObject, aliases), 0},

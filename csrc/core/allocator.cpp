@@ -24,10 +24,12 @@ CachingAllocator::CachingAllocator(MemorySource& source, size_t alignment, size_
     : source_(source), shift_(std::countr_zero(alignment)), idle_limit_(idle_limit) {}
 
 char* CachingAllocator::allocate(size_t bytes) {
-  size_t count = units(bytes);
+  size_t count = units(bytes), asked = bytes;
   bytes = count << shift_;
   char* block;
-  if (count <= kSmallUnits && !recent_[count].empty()) {
+  if (kSanitized) {
+    if (!(block = source_.acquire(asked))) return nullptr;
+  } else if (count <= kSmallUnits && !recent_[count].empty()) {
     block = recent_[count].back();
     recent_[count].pop_back();
   } else {
@@ -46,7 +48,9 @@ void CachingAllocator::free(char* block, size_t bytes) {
   size_t count = units(bytes);
   bytes = count << shift_;
   stats_.allocated -= bytes;
-  if (count <= kSmallUnits && recent_[count].size() < kRecentBlocks) {
+  if (kSanitized) {
+    source_.release(block, bytes);
+  } else if (count <= kSmallUnits && recent_[count].size() < kRecentBlocks) {
     recent_[count].push_back(block);
   } else {
     merge(count <= kSmallUnits ? small_ : large_, block, bytes);

@@ -14,6 +14,13 @@
 
 namespace tinyflux {
 
+// Under AddressSanitizer each block is a segment of its own, so that an overrun is seen.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
 // Where segments come from.
 class MemorySource {
  public:

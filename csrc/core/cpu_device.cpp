@@ -13,6 +13,7 @@ namespace {
 class Pages final : public MemorySource {
  public:
   char* acquire(size_t bytes) override {
+    if (kSanitized) return static_cast<char*>(operator new(bytes, kAlignment, std::nothrow));
     void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) return nullptr;
 #ifdef MADV_HUGEPAGE
@@ -20,9 +21,13 @@ class Pages final : public MemorySource {
 #endif
     return static_cast<char*>(start);
   }
-  void release(char* segment, size_t bytes) override { munmap(segment, bytes); }
+  void release(char* segment, size_t bytes) override {
+    if (kSanitized) return operator delete(segment, kAlignment);
+    munmap(segment, bytes);
+  }
 
  private:
+  static constexpr std::align_val_t kAlignment{64};
   static constexpr size_t kHugePage = size_t{2} << 20;
 };
 

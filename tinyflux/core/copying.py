@@ -4,8 +4,8 @@ from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.dtypes import DType
 from tinyflux.core.elementwise import Elementwise, identity
-from tinyflux.core.op import Derivative, apply
-from tinyflux.core.tensor import Operand, Place, Tensor
+from tinyflux.core.op import Derivative
+from tinyflux.core.tensor import Place, Tensor
 
 
 def _fill_op(dtype: DType) -> Elementwise:
@@ -13,25 +13,9 @@ def _fill_op(dtype: DType) -> Elementwise:
     return Elementwise("fill", identity.expr, 1, lambda _: (dtype, dtype))
 
 
-_FILLS = {dtype: _fill_op(dtype) for dtype in dtypes.ALL}
+_C.provide(fills=[_fill_op(dtype) for dtype in dtypes.ALL])
 
-
-def assign(target: Tensor, value: Operand) -> Tensor:
-    """`target[...] = value`, broadcasting and casting as NumPy does."""
-    if type(value) is Tensor:
-        return apply(identity, (value,), target)
-    dtype = target.dtype
-    return apply(_FILLS[dtype], (bool(value) if dtype is dtypes.bool else value,), target)
-
-
-def copy(x: Tensor) -> Tensor:
-    """A dense copy with its axes in the same order in memory."""
-    return apply(identity, (x,))
-
-
-def cast(x: Tensor, dtype: DType) -> Tensor:
-    """`x` if it has this dtype, and otherwise a converted copy."""
-    return x if x.dtype is dtype else apply(identity, (x,), _C.empty_like(x, dtype))
+assign, cast, copy, deliver = _C.assign, _C.cast, _C.copy, _C.deliver
 
 
 def zeros_like(like: Place) -> Tensor:
@@ -41,16 +25,6 @@ def zeros_like(like: Place) -> Tensor:
 def whole(storage: _C.Storage) -> Tensor:
     """All of a storage, as a vector."""
     return storage.view((storage.size,), (1,), 0)
-
-
-def deliver(derivative: Derivative, target: Tensor, accumulate: bool) -> None:
-    """Writes or adds a derivative to `target`, summing over the axes it was broadcast along."""
-    if isinstance(derivative, Tensor):
-        identity.deliver((derivative,), target, accumulate)
-    elif derivative is not None:
-        derivative(target, accumulate)
-    elif not accumulate:
-        assign(target, 0)
 
 
 def evaluate(derivative: Derivative, like: Place) -> Tensor:

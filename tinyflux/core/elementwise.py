@@ -86,8 +86,11 @@ class _Cache(dict[Any, Any]):
         return self.setdefault(key, self._build(key))
 
 
-class Elementwise(Op):
-    """Evaluates `expr`, a function of `arity` inputs that broadcast, at every index."""
+class Elementwise(_C.Map, Op):
+    """Evaluates `expr`, a function of `arity` inputs that broadcast, at every index.
+
+    `run`, `saves`, `pullback` and `deliver` are native, and use the tables that are built here.
+    """
 
     def __init__(self, name: str, expr: Expr, arity: int, typing: Typing = same) -> None:
         self.name, self.expr, self.arity, self.typing = name, expr, arity, typing
@@ -95,9 +98,6 @@ class Elementwise(Op):
         self._reducers = _Cache(name, self._build_reducer)
         self._saved = _Cache(name, self._find_saved)
         self._tangents = _Cache(name, self._build_tangent)
-
-    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        return _C.map(self._kernels, args, out)
 
     def result_type(self, args: Sequence[Any]) -> DType:
         return self._kernels[_C.signature(*args)][1]
@@ -108,25 +108,6 @@ class Elementwise(Op):
         """Folds the values along the axes that `out` lacks, never storing them. No tape sees it."""
         self._reducers[reduction, accumulate, out.dtype, _C.signature(*args)].run(out, *args)
         return out
-
-    def saves(self, active: tuple[bool, ...]) -> frozenset[int]:
-        return self._saved[active]
-
-    def pullback(
-        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
-    ) -> list[Derivative]:
-        values = (*values, dy)
-        gradients: list[Derivative] = []
-        for wanted, rule in zip(active, self._gradients, strict=False):
-            if not wanted or rule is None:
-                gradients.append(None)
-            elif rule[0] is identity:
-                gradients.append(dy)
-            else:
-                gradients.append(
-                    functools.partial(rule[0].deliver, tuple([values[i] for i in rule[1]]))
-                )
-        return gradients
 
     def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
         rule = self._tangents[tuple([tangent is not None for tangent in tangents])]
@@ -142,21 +123,12 @@ class Elementwise(Op):
         assert rule is not None and rule[1] == [1, 2]
         return apply(rule[0], (y, factor))
 
-    def deliver(self, args: tuple[Any, ...], target: Tensor, accumulate: bool) -> None:
-        """Writes or adds the result to `target`, summed over the axes along which that is smaller.
-
-        The last argument must have the shape of the result.
-        """
-        if args[-1].shape != target.shape:
-            if innermost() is None:
-                self.reduce("sum", args, target, accumulate)
-            else:
-                total = apply(SumTo(target.shape, target.dtype), (apply(self, args),))
-                identity.deliver((total,), target, accumulate)
-        elif accumulate:
-            apply(self._accumulating, (*args, target), target)
+    def _deliver_summed(self, args: tuple[Any, ...], target: Tensor, accumulate: bool) -> None:
+        if innermost() is None:
+            self.reduce("sum", args, target, accumulate)
         else:
-            apply(self, args, target)
+            total = apply(SumTo(target.shape, target.dtype), (apply(self, args),))
+            identity.deliver((total,), target, accumulate)
 
     def _program(self, signature: bytes) -> tuple[Program, DType]:
         kinds = [dtypes.SIGNATURE[code] for code in signature]
@@ -228,6 +200,7 @@ def _rule(name: str, expr: Expr) -> _Rule:
 
 
 identity = Elementwise("copy", inputs(1)[0], 1)
+_C.provide(identity=identity)
 
 
 class SumTo(Op):

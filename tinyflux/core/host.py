@@ -52,8 +52,7 @@ class Export:
     def __init__(self, storage: _C.Storage) -> None:
         self.storage = storage
         storage.aliases += 1
-        if storage.journal is not None and (journal := storage.journal()) is not None:
-            journal.seal(storage)  # Writes through the alias will not be announced.
+        _C.seal(storage)  # Writes through the alias will not be announced.
 
     def __del__(self) -> None:
         self.storage.aliases -= 1

@@ -62,6 +62,3 @@ def duplicate(x: Tensor, dtype: DType | None = None) -> Tensor:
 def row_major(x: Tensor) -> Tensor:
     """`x` if it is row-major, and otherwise a copy that is."""
     return x if x._is_row_major else copy_into(_C.empty(x.shape, x.dtype, x.device), x)
-
-
-_C.set_copy_function(duplicate)

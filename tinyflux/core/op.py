@@ -8,11 +8,11 @@ levels outside them see in turn; that is all that nesting takes.
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
+from tinyflux import _C
 from tinyflux.core.tensor import Tensor
 
 Deferred: TypeAlias = Callable[[Tensor, bool], object]
@@ -20,8 +20,6 @@ Deferred: TypeAlias = Callable[[Tensor, bool], object]
 
 Derivative: TypeAlias = Tensor | Deferred | None
 """None stands for zero. A gradient tensor may have the shape that its input was broadcast to."""
-
-_L = TypeVar("_L", bound="Level")
 
 
 class MissingRule(NotImplementedError):
@@ -95,37 +93,18 @@ class Wrapped(Op):
         return self.op.pushforward(tangents, values)
 
 
-class Level:
+class Level(_C.Level):
     """Sees ops while it is entered, as a context manager. Most levels are a differentiation."""
 
     differentiates = False
 
     def __init__(self) -> None:
         self.outer = outer = innermost()
-        self.depth: int = 1 if outer is None else outer.depth + 1
-        self.nested: bool = outer is not None and (outer.differentiates or outer.nested)
-        """Whether a level outside this one differentiates what it does."""
-        self.active: dict[int, Any] = {}
-        """By id, the storages whose contents depend on what is being differentiated."""
+        self.depth = 1 if outer is None else outer.depth + 1
+        self.nested = outer is not None and (outer.differentiates or outer.nested)
         self.shared: set[int] = set()
-        """Those of them that are parameters, which other threads may use meanwhile."""
-        self.nodes: set[int] = set()
-        """By `id()`, the layers being differentiated."""
+        """The active storages that are parameters, which other threads may use meanwhile."""
         self._thread = threading.get_ident()
-
-    def __enter__(self: _L) -> _L:
-        self._token = _innermost.set(self)
-        _entered.append(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _entered.remove(self)
-        _innermost.reset(self._token)
-        self.active, self.nodes = {}, set()
-
-    def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
-        """Passes the op outwards. Subclasses add their bookkeeping around this."""
-        return op.run(args, out) if self.outer is None else self.outer.apply(op, args, out)
 
     def annotate(self, op: Op) -> Op:
         """What a tape inside this level should record for an op that has just run."""
@@ -138,8 +117,7 @@ class Level:
         return self.outer is not None and self.outer.sees(args)
 
 
-_innermost: contextvars.ContextVar[Level | None] = contextvars.ContextVar("level", default=None)
-_entered: list[Level] = []  # in every thread
+_innermost, _entered = _C.INNERMOST, _C.ENTERED
 
 innermost: Callable[[], Level | None] = _innermost.get
 
@@ -165,14 +143,7 @@ class seen_from:
         _innermost.reset(self._token)
 
 
-def apply(op: Op, args: tuple[Any, ...], out: Tensor | None = None) -> Any:
-    """Runs `op`, in view of every differentiation in progress."""
-    if not _entered:
-        return op.run(args, out)
-    level = innermost()
-    if level is None or level.depth != len(_entered):
-        _refuse_other_threads(op.name, (*args, out))
-    return op.run(args, out) if level is None else level.apply(op, args, out)
+apply = _C.apply
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -209,3 +180,6 @@ def _refuse_other_threads(name: str, values: Sequence[object]) -> None:
                     f"{name} got a tensor that another thread is differentiating, whose gradient "
                     "would be lost. Do this step in that thread, or use fx.stop_gradient(x)."
                 )
+
+
+_C.provide(refuse_other_threads=_refuse_other_threads)

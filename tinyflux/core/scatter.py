@@ -76,9 +76,7 @@ class Scatter(Op):
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         assert out is not None
-        storage = out._storage
-        if storage.journal is not None and (journal := storage.journal()) is not None:
-            journal.before_write(out, args[1:], self._axes)
+        _C.before_update(out, args[1:], self._axes)
         launch(self._kernel, out, *args)
         return out
 

@@ -42,10 +42,6 @@ class Tangents(Level):
         tangent = self.of(x)
         return zeros_like(x) if tangent is None else tangent
 
-    def __exit__(self, *exception: object) -> None:
-        self.active.clear()  # The weak references' callbacks refer back to it.
-        super().__exit__(*exception)
-
     def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
         involved = any(type(x) is Tensor and x._id in self.active for x in args)
         if not involved and (out is None or out._id not in self.active):

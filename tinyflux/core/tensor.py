@@ -6,18 +6,12 @@ from tinyflux import _C
 from tinyflux.backend import cpu as cpu
 from tinyflux.core import dtypes as dtypes
 
+# Not a subclass, whose instances the garbage collector would have to track.
+Tensor = _C.Array
+Tensor.__doc__ = """An n-dimensional array that behaves as NumPy's does, and can be differentiated.
 
-class Tensor(_C.Array):
-    """An n-dimensional array that behaves as NumPy's does, and can be differentiated through.
-
-    Make one with `tensor`, `asarray` or a creation function such as `zeros`.
-    """
-
-    __slots__ = ("__weakref__",)
-    __module__ = "tinyflux"
-
-
-_C.set_tensor_type(Tensor)
+Make one with `tensor`, `asarray` or a creation function such as `zeros`.
+"""
 
 Place = _C.Place
 Shape: TypeAlias = tuple[int, ...]

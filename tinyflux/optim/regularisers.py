@@ -65,7 +65,7 @@ class ClipNorm(Rule):
         # In float64, as the squares of an exploding float32 gradient would overflow.
         squares: Tensor = zeros((), dtypes.float64, device=gradients[0].device)
         for g in gradients:
-            square.deliver((g,), squares, accumulate=True)
+            square.deliver((g,), squares, True)
         factor = _clip_norm(squares, float(self.limit))
         factors = {dtype: cast(factor, dtype) for dtype in {g.dtype for g in gradients}}
         return step.giving([g * factors[g.dtype] for g in gradients])

@@ -139,7 +139,7 @@ class Shadowed:
         whole = {x._id for x, _ in pairs if x._covers_storage}
         for x, shadow in pairs:
             if fits(x, shadow) and x.dtype not in dtypes.HALVES:
-                shadows.supply(x, shadow, holds_gradient=not zero)
+                shadows.supply(x, shadow, not zero)
             elif not zero and (x._covers_storage or x._id not in whole):
                 assign(shadows.writable(x), shadow)
         for shadow in self._frozen if zero else ():

@@ -1,6 +1,7 @@
 """How containers are built: `leaves` lists what a tree holds, and `rebuild` copies its structure.
 
-Trees are matched against each other by the paths of their leaves.
+Trees are matched against each other by the paths of their leaves. The walks themselves are in
+csrc/bindings/trees.cpp, because every training step makes several.
 """
 
 import copy
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
@@ -60,9 +62,6 @@ def name_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-_ATOMS = frozenset((Tensor, int, float, bool, str, type(None)))
-
-
 def children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and values in a container, or None if `tree` is a leaf."""
     if isinstance(tree, Node):
@@ -96,8 +95,7 @@ def unwrap(tree: Any) -> Any:
     return tree
 
 
-def _role_of(parent: Any, key: Any, role: Role) -> Role:
-    return BUFFER if role is BUFFER or key in parent.buffers else OWNED
+_C.describe_trees(Node, Leaf, tuple(Role), children, refill)
 
 
 def leaves(
@@ -107,30 +105,7 @@ def leaves(
 
     What nodes hold besides tensors is left out, unless `options` asks for it.
     """
-    found: list[Leaf] = []
-    ancestors: list[int] = []
-
-    def visit(value: Any, path: Path, role: Role) -> None:
-        items = None if type(value) in _ATOMS else children(value := unwrap(value))
-        if items is None:
-            if role is FREE or options or type(value) is Tensor:
-                found.append(Leaf(path, value, role))
-        elif id(value) not in ancestors:  # A reference back to a parent adds nothing.
-            ancestors.append(id(value))
-            is_node = isinstance(value, Node)
-            if is_node and nodes is not None:
-                nodes.append((path, value))
-            for key, child in items:
-                inner = _role_of(value, key, role) if is_node else role
-                if type(child) is Tensor:
-                    found.append(Leaf((*path, key), child, inner))
-                elif options or inner is FREE or type(child) not in _ATOMS:
-                    visit(child, (*path, key), inner)
-            ancestors.pop()
-
-    visit(tree, (), FREE)
-    visit = None  # type: ignore[assignment]  # It refers to itself, and so keeps `found` alive.
-    return found
+    return _C.leaves(tree, nodes, options)
 
 
 def rebuild(tree: Any, replace: Callable[[Path, Any, Role], Any], into_nodes: bool = True) -> Any:
@@ -138,34 +113,7 @@ def rebuild(tree: Any, replace: Callable[[Path, Any, Role], Any], into_nodes: bo
 
     What nodes hold besides tensors is kept as it is. Without `into_nodes`, a node is a leaf.
     """
-    return _rebuild(tree, (), FREE, replace, {} if into_nodes else None)
-
-
-def _rebuild(
-    tree: Any,
-    path: Path,
-    role: Role,
-    replace: Callable[[Path, Any, Role], Any],
-    copies: dict[int, Any] | None,
-) -> Any:
-    if type(tree) not in _ATOMS:
-        tree = unwrap(tree)
-        if not isinstance(tree, Node):
-            if (items := children(tree)) is not None:
-                return refill(
-                    tree, {k: _rebuild(v, (*path, k), role, replace, copies) for k, v in items}
-                )
-        elif copies is not None:
-            if (result := copies.get(id(tree))) is None:
-                result = copies[id(tree)] = object.__new__(type(tree))
-                for key, child in vars(tree).items():
-                    if type(child) is Tensor or type(child) not in _ATOMS:
-                        child = _rebuild(
-                            child, (*path, key), _role_of(tree, key, role), replace, copies
-                        )
-                    result.__dict__[key] = child
-            return result
-    return replace(path, tree, role) if role is FREE or type(tree) is Tensor else tree
+    return _C.rebuild(tree, replace, into_nodes)
 
 
 def is_array(x: object) -> bool:

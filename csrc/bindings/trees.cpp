@@ -1,0 +1,173 @@
+// The two walks over a tree that every training step makes. See tinyflux/tree/structure.py.
+#include "bindings/native.h"
+#include "bindings/objects.h"
+
+namespace tinyflux::bindings {
+namespace {
+
+// The names that `describe_trees` takes from Python.
+struct {
+  PyTypeObject *node, *leaf;
+  py::handle free, owned, buffer, children, refill;
+} trees;
+
+bool is_atom(PyObject* x) {
+  return as_array(x) || x == Py_None || PyLong_CheckExact(x) || PyFloat_CheckExact(x) ||
+         PyBool_Check(x) || PyUnicode_CheckExact(x) || PyFunction_Check(x) ||
+         PyObject_TypeCheck(x, map_type);
+}
+
+bool is_node(py::handle x) { return PyObject_TypeCheck(x.ptr(), trees.node); }
+
+// Options such as a stride: nothing in them can be a tensor, now or later.
+bool is_inert(PyObject* x) {
+  if (!PyTuple_CheckExact(x)) return !as_array(x) && is_atom(x);
+  return std::ranges::all_of(items_of(x), is_inert);
+}
+
+py::object unwrapped(py::handle tree) {
+  static const Name stands_for("_stands_for");
+  py::object result = borrow(tree.ptr());
+  for (py::object name; is_node(result) && !(name = stands_for.of(result)).is_none();)
+    result = result.attr(name);
+  return result;
+}
+
+// A container's keys and values, as a dict that may be the container's own; or null for a leaf.
+py::object contents(py::handle tree) {
+  if (is_atom(tree.ptr())) return {};
+  if (is_node(tree)) return steal(PyObject_GenericGetDict(tree.ptr(), nullptr));
+  if (PyDict_CheckExact(tree.ptr())) return borrow(tree.ptr());
+  py::object items = call(trees.children, tree);
+  return items.is_none() ? py::object() : py::object(py::dict(items));
+}
+
+// Where a walk is. It is made into a tuple only when a leaf needs it.
+class Position {
+ public:
+  py::object path() const {
+    py::tuple result(keys_.size());
+    for (size_t i = 0; i < keys_.size(); ++i)
+      PyTuple_SET_ITEM(result.ptr(), i, keys_[i].inc_ref().ptr());
+    return result;
+  }
+
+  // Calls `visit(key, child, role)` for each child, but for a node's options unless `options`.
+  template <class Visit>
+  void descend(py::handle tree, py::handle items, py::handle role, bool options, Visit visit) {
+    static const Name buffers("buffers");
+    if (keys_.size() > kDeepest)
+      throw py::value_error("a tree is nested too deeply, or contains itself");
+    py::object names = is_node(tree) ? buffers.of(tree) : py::object();
+    bool skips = !options && (names || !role.is(trees.free));
+    PyObject *key, *child;
+    for (Py_ssize_t i = 0; PyDict_Next(items.ptr(), &i, &key, &child);) {
+      if (skips && is_inert(child)) continue;
+      py::object held_key = borrow(key), held = borrow(child);
+      py::handle inner = role;
+      if (names && !role.is(trees.buffer))
+        inner = PySequence_Contains(names.ptr(), key) > 0 ? trees.buffer : trees.owned;
+      keys_.push_back(key);
+      visit(key, child, inner);
+      keys_.pop_back();
+    }
+  }
+
+ private:
+  static constexpr size_t kDeepest = 500;
+  std::vector<py::handle> keys_;
+};
+
+struct Lister {
+  void visit(py::handle value, py::handle role) {
+    py::object tree = unwrapped(value), items = contents(tree);
+    if (!items) {
+      if (options || role.is(trees.free) || as_array(tree.ptr())) found.append(leaf(tree, role));
+      return;
+    }
+    // A reference back to a parent adds nothing.
+    if (std::ranges::count(ancestors, tree.ptr())) return;
+    if (!nodes.is_none() && is_node(tree))
+      PyList_Append(nodes.ptr(), pack(position.path(), tree).ptr());
+    ancestors.push_back(tree.ptr());
+    position.descend(tree, items, role, options,
+                     [&](py::handle, py::handle child, py::handle inner) { visit(child, inner); });
+    ancestors.pop_back();
+  }
+
+  py::object leaf(py::handle value, py::handle role) const {
+    py::object path = position.path(), result = steal(trees.leaf->tp_alloc(trees.leaf, 3));
+    Py_ssize_t i = 0;
+    for (py::handle part : {py::handle(path), value, role})
+      PyTuple_SET_ITEM(result.ptr(), i++, part.inc_ref().ptr());
+    return result;
+  }
+
+  py::handle nodes;
+  bool options;
+  py::list found = py::list();
+  Position position;
+  std::vector<PyObject*> ancestors;
+};
+
+struct Rebuilder {
+  py::object visit(py::handle value, py::handle role) {
+    py::object tree = unwrapped(value);
+    bool node = is_node(tree);
+    py::object items = node && !into_nodes ? py::object() : contents(tree);
+    if (!items) {
+      bool replaced = role.is(trees.free) || as_array(tree.ptr());
+      return replaced ? call(replace, position.path(), tree, role) : tree;
+    }
+    if (auto found = copies.find(tree.ptr()); found != copies.end()) return found->second;
+
+    py::object result, values = steal(PyDict_Copy(items.ptr()));
+    if (node) {
+      result = copies[tree.ptr()] =
+          steal(PyBaseObject_Type.tp_new(Py_TYPE(tree.ptr()), py::tuple().ptr(), nullptr));
+      if (PyObject_GenericSetDict(result.ptr(), values.ptr(), nullptr) < 0)
+        throw py::error_already_set();
+    }
+    position.descend(tree, items, role, false,
+                     [&](py::handle key, py::handle child, py::handle inner) {
+                       PyDict_SetItem(values.ptr(), key.ptr(), visit(child, inner).ptr());
+                     });
+    return node ? result : call(trees.refill, tree, values);
+  }
+
+  py::handle replace;
+  bool into_nodes;
+  Position position;
+  std::map<PyObject*, py::object> copies;  // of nodes, so that a shared layer stays shared
+};
+
+py::object leaves(PyObject&, Arguments args) {
+  Lister lister{args[1], args[2] == Py_True};
+  lister.visit(args[0], trees.free);
+  return lister.found;
+}
+
+py::object rebuild(PyObject&, Arguments args) {
+  return Rebuilder{args[1], args[2] == Py_True}.visit(args[0], trees.free);
+}
+
+}  // namespace
+
+void bind_trees(py::module_& module) {
+  static PyMethodDef functions[] = {
+      method<PyObject, leaves, 3>("leaves"), method<PyObject, rebuild, 3>("rebuild"), {}};
+  add_functions(module, functions);
+  module.def("describe_trees", [](py::type node, py::type leaf, py::tuple roles,
+                                  py::function children, py::function refill) {
+    auto keep = [](py::object object) { return object.release(); };
+    trees = {reinterpret_cast<PyTypeObject*>(keep(node).ptr()),
+             reinterpret_cast<PyTypeObject*>(keep(leaf).ptr()),
+             keep(roles[0]),
+             keep(roles[1]),
+             keep(roles[2]),
+             keep(children),
+             keep(refill)};
+  });
+}
+
+}  // namespace tinyflux::bindings

@@ -1,0 +1,46 @@
+"""Installs tinyflux in clean environments outside the checkout, and trains the MNIST example there.
+
+The arguments say what to install from: any of wheel, sdist and git.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SHIPPED = ("py.typed", "_C.pyi", "core/tensor.pyi", "**/*.cu")
+
+
+def requirement(source: str, folder: Path) -> str:
+    if source == "git":
+        return f"tinyflux[examples] @ git+{ROOT.as_uri()}"
+    build = [sys.executable, "-m", "build", f"--{source}", "--outdir", folder / "dist", ROOT]
+    subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+    return f"tinyflux[examples] @ {next((folder / 'dist').iterdir()).as_uri()}"
+
+
+def check(source: str, folder: Path) -> None:
+    venv.create(folder / "venv", with_pip=True)
+    python = folder / "venv/bin/python"
+    subprocess.run([python, "-m", "pip", "install", "-q", requirement(source, folder)], check=True)
+
+    package = next(folder.glob("venv/lib/*/site-packages/tinyflux"))
+    if missing := [pattern for pattern in SHIPPED if not any(package.glob(pattern))]:
+        sys.exit(f"{source}: the package lacks {missing}")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    output = subprocess.check_output([python, "-E", "examples/mnist.py"], cwd=folder, text=True)
+    accuracy = float(re.findall(r"([\d.]+)%", output)[-1])
+    size = sum(path.stat().st_size for path in package.rglob("*")) / 1e6
+    print(f"{source}: {size:.1f} MB installed, {accuracy}% of held-out digits right")
+    if accuracy < 96:
+        sys.exit(f"{source}: the example should reach 96%")
+
+
+if __name__ == "__main__":
+    for source in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            check(source, Path(folder))
