@@ -128,7 +128,14 @@ def collectives(rank):
     total = fx.compile(lambda x: distributed.all_reduce(x * (rank + 1), "sum"), strict=True)
     results["compiled"] = [total(fx.tensor(x)).item() for x in (1.0, 2.0, 3.0)]
     results["gradient"] = fx.gradient(lambda x: distributed.all_reduce(x * x, "sum"), rank + 1.0)[0]
+    results["from root"] = fx.gradient(lambda x: distributed.broadcast(x * x, 1), rank + 1.0)[0]
+    results["through an update"] = fx.gradient(after_an_update, fx.ones((), fx.float64))[0]
     return results
+
+
+def after_an_update(w):
+    fx.update(fx.setup(distributed.DataParallel(optim.SGD(0.25)), w), w, w * w)
+    return w
 
 
 def exchanges_when_accumulating(rule):

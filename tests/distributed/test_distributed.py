@@ -103,6 +103,8 @@ def test_collectives(ranks, engine):
         assert results["gather"] == list("012"[:size])
         assert results["compiled"] == [counts.sum() * x for x in (1, 2, 3)]
         assert results["gradient"].item() == 2 * (own + 1) * size
+        assert results["from root"].item() == 4 * size * (own == 1)
+        assert results["through an update"].item() == pytest.approx(0.5 * size * (own == 0))
 
 
 @pytest.mark.parametrize(

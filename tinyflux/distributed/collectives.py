@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinyflux.core import dtypes, host
-from tinyflux.core.copying import assign
+from tinyflux.core.copying import assign, zeros_like
 from tinyflux.core.launch import duplicate
 from tinyflux.core.op import Derivative, Op, apply
 from tinyflux.core.tensor import Tensor
@@ -22,7 +22,7 @@ _OPS = ("mean", "sum", "prod", "max", "min")
 class Collective(Op):
     """Combines a row-major tensor over the ranks by `op`, or takes it from the rank `op`.
 
-    The derivative of a sum is that of the total of all the ranks' losses.
+    Its gradient is that of the total of all the ranks' losses.
     """
 
     def __init__(self, name: str, op: str | int, description: Description) -> None:
@@ -43,12 +43,18 @@ class Collective(Op):
     def pullback(
         self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
     ) -> Sequence[Derivative]:
-        return [self.pushforward([dy], values)]
+        self._require_linear()
+        total = apply(Collective(f"the gradient of {self.name}", "sum", self.description), (dy,))
+        # Zeros rather than None, so that every rank goes on to make the same calls.
+        return [total if self.op in ("sum", world.rank) else zeros_like(total)]
 
     def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
-        if self.op != "sum":
-            raise TypeError(f"{self.name} has no derivative; only a sum or a mean over ranks has.")
+        self._require_linear()
         return apply(self, (tangents[0],))
+
+    def _require_linear(self) -> None:
+        if self.op in ("prod", "max", "min"):
+            raise TypeError(f"{self.name} has no derivative. Pass it fx.stop_gradient(x).")
 
 
 def _exchange_tree(name: str, tree: Any, op: str | int, mean: bool = False) -> Any:
