@@ -69,6 +69,8 @@ class Place:
     _may_repeat: bool
     """False only if no two indices reach the same element."""
 
+    def _is_like(self, other: Place, /) -> bool:
+        """Whether both have one shape, dtype and device."""
     def _mirrors(self, other: Place, /) -> bool:
         """Whether both lie at the same place in storages of one size, on one device."""
 
@@ -223,6 +225,9 @@ def new_kernel(
 ) -> Kernel: ...
 def signature(*inputs: _Operand) -> bytes:
     """Each input's position among the dtypes followed by Python's bool, int and float."""
+
+def product_shape(a: Place, b: Place, /) -> _Shape | None:
+    """That of `a @ b`, for matrices or stacks of them that fit."""
 
 def broadcast_shapes(*shapes: Sequence[int]) -> _Shape | None: ...
 def empty(

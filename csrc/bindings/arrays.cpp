@@ -79,6 +79,12 @@ py::object mirrors(PlaceObject& self, Arguments args) {
   return py::bool_(self.mirrors(to_place(args[0])));
 }
 
+py::object is_like(PlaceObject& self, Arguments args) {
+  const PlaceObject& other = to_place(args[0]);
+  return py::bool_(self.layout.shape == other.layout.shape &&
+                   self.layout.dtype == other.layout.dtype && self.device == other.device);
+}
+
 py::object place(ArrayObject& self, Arguments) { return new_place(self); }
 
 py::object permute(ArrayObject& self, Arguments args) {
@@ -175,7 +181,8 @@ py::object empty_mirror(PyObject&, Arguments args) {
 
 void bind_place(py::module_& module) {
   using Self = const PlaceObject&;
-  static PyMethodDef methods[] = {method<PlaceObject, mirrors, 1>("_mirrors"), {}};
+  static PyMethodDef methods[] = {
+      method<PlaceObject, mirrors, 1>("_mirrors"), method<PlaceObject, is_like, 1>("_is_like"), {}};
   static PyGetSetDef properties[] = {
       property<PlaceObject>(
           "shape", [](Self s) { return to_tuple(s.layout.shape); }, "The size of each axis."),

@@ -54,8 +54,7 @@ def restore_for_good(saved: Saved, restore: Restore) -> Tensor:
 class Rewind:
     """Gives saved values back to one reverse pass, by undoing each log on a private copy."""
 
-    def __init__(self) -> None:
-        self._copies: weakref.WeakKeyDictionary[Journal, tuple[_C.Storage, int, int]] | None = None
+    _copies: weakref.WeakKeyDictionary[Journal, tuple[_C.Storage, int, int]] | None = None
 
     def restore(self, saved: Saved) -> Tensor:
         """The values as they were saved. They last until an earlier state is restored."""

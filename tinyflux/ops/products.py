@@ -17,13 +17,6 @@ from tinyflux.ops.conversion import asarray, operands, store
 from tinyflux.ops.views import reshape
 
 
-def _product_shape(a: Shape, b: Shape) -> Shape | None:
-    if len(a) == len(b) == 2:
-        return (a[0], b[1]) if a[1] == b[0] else None
-    batch = _C.broadcast_shapes(a[:-2], b[:-2])
-    return None if batch is None or a[-1] != b[-2] else (*batch, a[-2], b[-1])
-
-
 class _Gemm(Op):
     """`(a, b, c) -> activation(a @ b + c)`, for float matrices of one dtype. `c` may be None."""
 
@@ -42,11 +35,14 @@ class _Gemm(Op):
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         a, b, c = args
         if out is None:
-            out = _C.empty(_product_shape(a.shape, b.shape) or (), a.dtype, a.device)
+            out = _C.empty(_C.product_shape(a, b) or (), a.dtype, a.device)
         if out.ndim > 2:
             batch = out.shape[:-2]
             a, b = a._broadcast(batch + a.shape[-2:]), b._broadcast(batch + b.shape[-2:])
-        launch(self._kernel, out, a, b, c if c is None or c is out else c._broadcast(out.shape))
+        if c is not None and c is not out:
+            c = c._broadcast(out.shape)
+        if not self._kernel.run(out, a, b, c):
+            launch(self._kernel, out, a, b, c)
         return out
 
     def saves(self, active: tuple[bool, ...]) -> set[int]:
@@ -77,7 +73,7 @@ _GEMMS = [_Gemm(code) for code in range(len(EPILOGUES))]
 
 
 def _deliver_product(a: Tensor, b: Tensor, target: Tensor, accumulate: bool) -> None:
-    fits = a.ndim == b.ndim == 2 or _product_shape(a.shape, b.shape) == target.shape
+    fits = _C.product_shape(a, b) == target.shape
     if fits and target.dtype is a.dtype:
         apply(_GEMMS[0], (a, b, target if accumulate else None), target)
     else:
@@ -85,16 +81,18 @@ def _deliver_product(a: Tensor, b: Tensor, target: Tensor, accumulate: bool) -> 
 
 
 def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
-    """`a @ b`. Leading axes broadcast, and a vector is a row on the left or a column on the right."""
+    """`a @ b`. Leading axes broadcast. A vector is a row on the left, a column on the right."""
     if type(a) is not Tensor or type(b) is not Tensor:
         a, b = map(asarray, operands((a, b)))
-    # Small matrices spend longer in the general case's checks than in the kernel.
-    plain = out is None and a.ndim == b.ndim == 2 and a.dtype is b.dtype and a._is_float
-    if plain and a.shape[1] == b.shape[0]:
-        return apply(_GEMMS[0], (a, b, None))
+    elif a.ndim == 2 and a.dtype is b.dtype and a._is_float and (shape := _C.product_shape(a, b)):
+        # Small matrices would spend longer in the general case's checks than in the kernel.
+        if out is None:
+            return apply(_GEMMS[0], (a, b, None), _C.empty(shape, a.dtype, a.device))
+        if type(out) is Tensor and out.dtype is a.dtype and out.shape == shape:
+            return apply(_GEMMS[0], (a, b, None), out)
     left = a[None] if a.ndim == 1 else a
     right = b[:, None] if b.ndim == 1 else b
-    shape = _product_shape(left.shape, right.shape) if a.ndim and b.ndim else None
+    shape = _C.product_shape(left, right)
     if shape is None:
         raise ValueError(
             f"matmul: shapes {a.shape} and {b.shape} do not fit (..., n, k) @ (..., k, m). "

@@ -82,27 +82,24 @@ class Duplicated(Node):
 
 def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[Leaf, Tensor]]:
     """Each float tensor of `val` that is no buffer, with its shadow, unless that is None."""
-    shadows = {leaf.path: leaf.value for leaf in leaves(dval)}
+    shadows = {path: x for path, x, _ in leaves(dval)}
     everything = None
     pairs = []
     for leaf in leaves(val, nodes):
-        x, shadow = leaf.value, shadows.get(leaf.path)
+        path, x, role = leaf
+        shadow = shadows.get(path)
         if isinstance(x, float) and shadow is not None:
             raise TypeError(
                 f"Duplicated cannot write a derivative for the number at {leaf.name!r}. Make it "
                 "a tensor, or give it None as its shadow."
             )
-        if type(x) is not Tensor or not x._is_float or leaf.role is BUFFER:
+        if type(x) is not Tensor or not x._is_float or role is BUFFER:
             continue
         if shadow is None:
             everything = everything or {y.path: y.value for y in leaves(dval, options=True)}
             if (shadow := counterpart(everything, leaf.path, "Duplicated")) is None:
                 continue
-        if type(shadow) is not Tensor or (shadow.shape, shadow.dtype, shadow.device) != (
-            x.shape,
-            x.dtype,
-            x.device,
-        ):
+        if type(shadow) is not Tensor or not shadow._is_like(x):
             raise ValueError(
                 f"Duplicated: a shadow must match its value, but {leaf.name or 'the value'} is "
                 f"{_describe(x)} and its shadow is {_describe(shadow)}. Make it with make_zero."

@@ -37,7 +37,7 @@ def gradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> tuple[Any,
     >>> gradient(lambda x, y: x * y**2, 2.0, 3.0)
     (tensor(9., dtype=float64), tensor(12., dtype=float64))
     """
-    return withgradient(f, *args, zero=zero).grad
+    return _differentiate(f, args, zero)[1]
 
 
 def withgradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> WithGradient:
@@ -45,26 +45,34 @@ def withgradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> WithGr
 
     If `f` returns a tuple, its first item is differentiated, and `val` is all of it.
     """
-    if any(isinstance(argument, Duplicated | Const | Active) for argument in args):
-        return _into_shadows(f, args, zero)
-    variables = [Variable(argument) for argument in args]
+    return WithGradient(*_differentiate(f, args, zero))
+
+
+_Result = tuple[Any, tuple[Any, ...]]
+_ANNOTATIONS = (Duplicated, Const, Active)
+
+
+def _differentiate(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Result:
+    for argument in args:
+        if isinstance(argument, _ANNOTATIONS):
+            return _into_shadows(f, args, zero)
+    variables = list(map(Variable, args))
     tape = _watching(variables)
     value = call(f, variables, tape)
     shadows = Shadows()
     seed_loss(shadows, value)
     tape.reverse(shadows)
-    return WithGradient(
-        value, tuple([variable.derivative(shadows.result) for variable in variables])
-    )
+    return value, tuple([variable.derivative(shadows.result) for variable in variables])
 
 
-def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> WithGradient:
-    if any(isinstance(argument, Active) for argument in args):
+def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Result:
+    kinds = set(map(type, args))
+    if Active in kinds:
         raise TypeError(
             "gradient does not take Active. Pass the number itself, as in gradient(f, 3.0), or use "
             "autodiff(Reverse, f, Active(3.0))."
         )
-    if not any(isinstance(argument, Duplicated) for argument in args):
+    if Duplicated not in kinds:
         raise TypeError(
             "once any argument is annotated, gradient differentiates only the Duplicated ones, and "
             "there are none. Call gradient(f, Duplicated(model), Const(x))."
@@ -83,15 +91,15 @@ def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> Wit
     seed_loss(shadows, value)
     tape.reverse(shadows)
     shadowed.collect(shadows.result, accumulate=adds_last)
-    return WithGradient(value, tuple([a.dval if isinstance(a, Duplicated) else None for a in args]))
+    return value, tuple([a.dval if isinstance(a, Duplicated) else None for a in args])
 
 
 def _watching(variables: Sequence[Variable], reusable: bool = False) -> core.Tape:
     tape = core.Tape(reusable)
     for variable in variables:
         variable.enter(tape)
-        for leaf in variable.leaves:
-            tape.watch(leaf.value)
+        for _, x, _ in variable.leaves:
+            tape.watch(x)
     return tape
 
 

@@ -24,6 +24,10 @@ def number(value: Any) -> Tensor:
     return assign(_C.empty((), dtype, device), value if isinstance(value, Tensor) else float(value))
 
 
+def _as_it_is(path: Path, x: Any, role: object) -> Any:
+    return x
+
+
 class Variable:
     """A plain argument. Make it before the level is entered, so that outer levels see its copies.
 
@@ -33,22 +37,22 @@ class Variable:
 
     def __init__(self, argument: Any, in_place: bool = False) -> None:
         self._copies: list[tuple[Tensor, Tensor, int]] = []
-        self.value = constant(argument)
-        in_place = in_place or isinstance(argument, Duplicated)
-        """What the function receives."""
-        if not in_place and not isinstance(self.value, Node):
-            self.value = self._privatised(self.value)
         self._nodes: list[tuple[Path, Node]] = []
-        self.leaves = [x for x in leaves(self.value, self._nodes) if is_trainable(x.value, x.role)]
-        self._in_place = in_place
+        self._in_place = in_place or isinstance(argument, Duplicated)
+        self.value = argument if type(argument) is Tensor else constant(argument)
+        """What the function receives."""
+        if not (self._in_place or isinstance(self.value, Node)):
+            self.value = self._privatised(self.value)
+        self.leaves = [x for x in leaves(self.value, self._nodes) if is_trainable(x[1], x[2])]
         # The function may rebind attributes and items, but the result has the structure on entry.
-        self._structure = rebuild(self.value, lambda _, x, __: x)
+        self._structure = None if type(self.value) is Tensor else rebuild(self.value, _as_it_is)
 
     def enter(self, level: Level) -> None:
-        level.nodes.update([id(node) for _, node in self._nodes])
-        level.shared.update(
-            [x._id for _, x, role in self.leaves if self._in_place or role is not FREE]
-        )
+        if self._nodes or self._in_place:
+            level.nodes.update([id(node) for _, node in self._nodes])
+            level.shared.update(
+                [x._id for _, x, role in self.leaves if self._in_place or role is not FREE]
+            )
 
     def copy_back(self) -> None:
         for original, private, version in self._copies:
@@ -57,6 +61,8 @@ class Variable:
 
     def derivative(self, of: Callable[[Tensor], Tensor]) -> Any:
         """A tree like the argument, with `of(x)` for each differentiated tensor and else None."""
+        if type(self.value) is Tensor:
+            return of(self.value) if self.leaves else None
         derivatives = {path: of(x) for path, x, _ in self.leaves}
         return rebuild(self._structure, lambda path, _, __: derivatives.get(path))
 
@@ -84,13 +90,11 @@ class Variable:
         """Copies of views of one storage, which overlap each other just as those do."""
         if len(views) == 1:
             private = copy(views[0])
-            copies = [private._broadcast(private.shape) if views[0]._readonly else private]
-        else:
-            begin, end = min(x._span[0] for x in views), max(x._span[1] for x in views)
-            storage = copy(views[0]._storage.view((end - begin,), (1,), begin))._storage
-            copies = [
-                storage.view(x.shape, x._strides, x._offset - begin, x._readonly) for x in views
-            ]
+            self._copies.append((views[0], private, private._storage.version))
+            return [private._broadcast(private.shape) if views[0]._readonly else private]
+        begin, end = min(x._span[0] for x in views), max(x._span[1] for x in views)
+        storage = copy(views[0]._storage.view((end - begin,), (1,), begin))._storage
+        copies = [storage.view(x.shape, x._strides, x._offset - begin, x._readonly) for x in views]
         self._copies += [(x, c, c._storage.version) for x, c in zip(views, copies, strict=True)]
         return copies
 
@@ -119,7 +123,11 @@ class Shadowed:
                         self._frozen.append(shadow)
                     else:
                         self.pairs.append((leaf.value, shadow))
-        self._check_shadows_are_distinct()
+        storages = {x._id for pair in self.pairs if _is_usual(*pair) for x in pair}
+        self._usual = len(storages) == 2 * len(self.pairs)
+        """Whether every tensor and shadow has a storage to itself, which leaves little to do."""
+        if not self._usual:
+            self._check_shadows_are_distinct()
         self._versions = [x._storage.version for x, _ in self.pairs]
 
     def was_written(self) -> bool:
@@ -135,10 +143,10 @@ class Shadowed:
 
     def seed(self, shadows: Shadows, zero: bool) -> None:
         """Starts a reverse pass from the user's shadows, or from zeros."""
-        pairs = self.distinct()
-        whole = {x._id for x, _ in pairs if x._covers_storage}
+        pairs = self.pairs if self._usual else self.distinct()
+        whole = () if self._usual else {x._id for x, _ in pairs if x._covers_storage}
         for x, shadow in pairs:
-            if fits(x, shadow) and x.dtype not in dtypes.HALVES:
+            if self._usual or _is_usual(x, shadow):
                 shadows.supply(x, shadow, not zero)
             elif not zero and (x._covers_storage or x._id not in whole):
                 assign(shadows.writable(x), shadow)
@@ -147,7 +155,8 @@ class Shadowed:
 
     def collect(self, of: Callable[[Tensor], Tensor], accumulate: bool = False) -> None:
         """Writes or adds `of(x)` to each user's shadow, unless it was computed there."""
-        for x, shadow in {elements(pair[1]): pair for pair in self.pairs}.values():
+        pairs = self.pairs if self._usual else {elements(p[1]): p for p in self.pairs}.values()
+        for x, shadow in pairs:
             derivative = of(x)
             if derivative._id != shadow._id:
                 deliver(derivative, shadow, accumulate)
@@ -161,6 +170,11 @@ class Shadowed:
                     "each Duplicated tensor needs writable memory of its own as a shadow, but one "
                     f"of shape {shadow.shape} is shared or read-only. Make it with make_zero."
                 )
+
+
+def _is_usual(x: Tensor, shadow: Tensor) -> bool:
+    """Whether a reverse pass can work in `shadow` itself. It sums half precision in float32."""
+    return fits(x, shadow) and x.dtype.itemsize > 2 and not shadow._readonly
 
 
 def fits(x: Tensor, shadow: Tensor) -> bool:
