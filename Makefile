@@ -35,7 +35,7 @@ build: $(VENV)/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
 
 docs: build $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python -m mkdocs build --strict
 
 dist: $(VENV)/.dist
 	rm -rf dist && $(BIN)/python -m build

@@ -69,7 +69,7 @@ class BuildExtensions(build_ext):
         if not shutil.which(self.cxx[0]):
             sys.exit(
                 f"error: building tinyflux needs a C++20 compiler, but {self.cxx[0]!r} was not "
-                "found. Install g++ (11 or later) or clang++ (14 or later), or set CXX."
+                "found. Install g++ (12 or later) or clang++ (14 or later), or set CXX."
             )
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [

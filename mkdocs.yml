@@ -1,0 +1,21 @@
+site_name: tinyflux
+theme: readthedocs
+hooks: [tools/reference.py]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { toc_depth: 2 }
+nav:
+  - index.md
+  - tensors.md
+  - differentiation.md
+  - layers.md
+  - training.md
+  - compile.md
+  - checkpoints.md
+  - models.md
+  - distributed.md
+  - performance.md
+  - architecture.md
+  - kernels.md
+  - development.md
+  - reference.md

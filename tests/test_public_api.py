@@ -1,0 +1,22 @@
+"""What is public is a promise. See docs/development.md."""
+
+import typing
+
+from tools import public_api
+
+
+def test_public_names_and_signatures_are_those_of_the_snapshot():
+    assert public_api.listing().splitlines() == public_api.SNAPSHOT.read_text().splitlines()
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    undocumented = [
+        name
+        for module in public_api.MODULES
+        for name, value in public_api.members(module)
+        if name.count(".") == module.count(".") + 1
+        and callable(value)
+        and not value.__doc__
+        and not typing.get_origin(value)
+    ]
+    assert undocumented == []

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Cross-compiles for 64-bit Arm, and runs a sample of the op table under qemu.
+# It needs root on Debian 12, with: mmdebstrap g++-aarch64-linux-gnu qemu-user
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=$PWD/build/arm
+root=$work/root
+mkdir -p "$work/tree"
+
+if [ ! -d "$work/packages" ]; then
+  rm -rf "$root"
+  mmdebstrap --quiet --variant=extract --arch=arm64 --include=python3,libpython3-dev,libstdc++6 bookworm "$root"
+  python3 -m pip install -q --target "$work/packages" --python-version 3.11 --only-binary :all: \
+    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    numpy "ml-dtypes!=0.7.0" opt-einsum safetensors tqdm pytest setuptools pybind11
+fi
+
+git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C "$work/tree"
+cd "$work/tree"
+export PYTHONHOME=$root/usr PYTHONPATH=$work/packages
+export CXX=aarch64-linux-gnu-g++ CXXFLAGS="-idirafter $root/usr/include"
+unset TINYFLUX_BUILD_ISAS
+python=(qemu-aarch64 -L "$root" "$root/usr/bin/python3.11")
+"${python[@]}" setup.py -q build_ext --inplace
+"${python[@]}" -m pytest -q tests/ops/test_table.py -k "values_and_dtypes or float32_gradients" "$@"
