@@ -16,6 +16,7 @@ test-models: build $(VENV)/.test
 
 bench: build $(VENV)/.examples $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.inference)
 
 CXX_FILES = $(shell find csrc tests tinyflux -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 

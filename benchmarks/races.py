@@ -86,9 +86,7 @@ def run(
     names: Sequence[str], peers: Sequence[str], seconds: float, threads: int
 ) -> dict[str, Result]:
     flops, bandwidth = ceilings(threads)
-    print(
-        f"{threads} threads: {flops / 1e9:.0f} GFLOP/s at peak, and {bandwidth / 1e9:.0f} GB/s copying"
-    )
+    print(f"{threads} threads: {flops / 1e9:.0f} GFLOP/s peak, {bandwidth / 1e9:.0f} GB/s copying")
     print_header(
         "Workload",
         "Eager",
@@ -159,7 +157,10 @@ def run_robustness(seconds: float) -> None:
     )
 
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-    code = "import time; t = time.perf_counter(); import tinyflux as fx; print(time.perf_counter() - t, fx.__path__[0])"
+    code = (
+        "from time import perf_counter as now; start = now(); import tinyflux; "
+        "print(now() - start, tinyflux.__path__[0])"
+    )
     runs = sorted(
         subprocess.check_output([sys.executable, "-c", code], text=True).split(maxsplit=1)
         for _ in range(5)

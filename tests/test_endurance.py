@@ -51,7 +51,9 @@ def problem(seed, batch, width):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_memory_is_flat_over_20000_steps(compiled, no_garbage_collector):
     step, args = fx.compile(train_step) if compiled else train_step, problem(0, 16, 8)
-    first = [step(*args).item() for _ in range(2000)][0]
+    first = step(*args).item()
+    for _ in range(1999):
+        step(*args)
     tensors, blocks = fx.memory_stats(), sys.getallocatedblocks()
     for _ in range(18_000):
         step(*args)

@@ -4,9 +4,8 @@ import contextvars
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from typing_extensions import Self
-
 import numpy as np
+from typing_extensions import Self
 
 from tinyflux.core import journal, op, tape
 from tinyflux.core.tensor import Tensor
@@ -132,7 +131,9 @@ class Map:
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor: ...
     def saves(self, active: tuple[bool, ...]) -> Container[int]: ...
-    def pullback(self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]) -> list[op.Derivative]: ...
+    def pullback(
+        self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[op.Derivative]: ...
     def deliver(self, args: tuple[Any, ...], target: Tensor, accumulate: bool, /) -> None:
         """Writes or adds the result to `target`, summed over the axes along which that is smaller.
 
@@ -189,11 +190,18 @@ def seal(storage: Storage, /) -> None:
     """Copies whatever of a storage has been saved, after which it is free to change."""
 
 def reverse(
-    pending: list[Any], shadows: Shadows, restore: journal.Restore, restore_for_good: object, shortcut: bool, /
+    pending: list[Any],
+    shadows: Shadows,
+    restore: journal.Restore,
+    restore_for_good: object,
+    shortcut: bool,
+    /,
 ) -> None: ...
 def leaves(tree: object, nodes: list[Any] | None, options: bool, /) -> list[Any]: ...
 def rebuild(tree: object, replace: Callable[..., Any], into_nodes: bool, /) -> Any: ...
-def describe_trees(node: type, leaf: type, roles: tuple[object, ...], children: object, refill: object) -> None: ...
+def describe_trees(
+    node: type, leaf: type, roles: tuple[object, ...], children: object, refill: object
+) -> None: ...
 
 class Guards:
     """Checks on a call's arguments and surroundings. csrc/bindings/guards.h lists them."""

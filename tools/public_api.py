@@ -77,7 +77,8 @@ class _Named:
 def signature(value: Any) -> str:
     """The parameters of a callable, without annotations."""
     if isinstance(value, Ufunc):
-        return f"({', '.join('abc'[: value.arity]) if value.arity > 1 else 'x'}, /, out=None, *, where=True, dtype=None)"
+        operands = ", ".join("abc"[: value.arity]) if value.arity > 1 else "x"
+        return f"({operands}, /, out=None, *, where=True, dtype=None)"
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):

@@ -20,7 +20,7 @@ def _channels_last(x: fx.Tensor) -> fx.Tensor:
 
 
 def _both_ways(f: Callable[..., fx.Tensor], *args: Any) -> Call:
-    """The gradients of the sum of squares of `f`. A layer holds the arguments, so none is copied."""
+    """The gradients of the sum of squares of `f`. Held in a layer, no argument is copied."""
     holder = nn.Layer()
     holder.args = args
     return lambda: fx.gradient(lambda holder: fx.square(f(*holder.args)).sum(), holder)

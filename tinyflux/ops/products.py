@@ -10,7 +10,7 @@ from tinyflux.core import dtypes
 from tinyflux.core.copying import cast, deliver
 from tinyflux.core.launch import kernel, launch
 from tinyflux.core.op import Derivative, Op, apply
-from tinyflux.core.tensor import Shape, Tensor, TensorLike
+from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.activations import EPILOGUES, Activation, split_epilogue, through_epilogue
 from tinyflux.ops.arithmetic import multiply
 from tinyflux.ops.conversion import asarray, operands, store
