@@ -241,6 +241,18 @@ class FewQueries final : public AttentionPlan<T> {
   }
 
  private:
+  static constexpr int64_t kKeys = 16;  // at a time, so that the next arrive meanwhile
+
+  // The hardware follows only rows that are adjacent.
+  static void prefetch(const Heads<T>& x, const Launch& launch, int64_t n, int64_t g, int64_t key,
+                       int64_t length) {
+    if (x.strides[2] == x.shape[3]) return;
+    for (int64_t j = key; j < std::min(key + kKeys, length); ++j) {
+      for (int64_t d = 0; d < x.shape[3]; d += 64 / sizeof(T))
+        __builtin_prefetch(x.at(launch, n, g, j) + d, 0, 2);
+    }
+  }
+
   void attend(const Launch& launch, int64_t n, int64_t g, T* scores) const {
     T *side = scores + rows_ * stride_, *packed = side + stride_;
     const int64_t length = this->length(launch, n), first = g * group_size_;
@@ -248,15 +260,25 @@ class FewQueries final : public AttentionPlan<T> {
       copy_rows(queries_, depth_, q_.matrix(launch, n, first + h), packed + h * queries_ * depth_,
                 depth_);
     }
-    dot_gemm<T>(rows_, length, depth_, packed, depth_, k_.at(launch, n, g), k_.strides[2], scores,
-                stride_, {.scale = this->scale(launch)});
+    for (int64_t key = 0; key < length; key += kKeys) {
+      prefetch(k_, launch, n, g, key + kKeys, length);
+      dot_gemm<T>(rows_, std::min(kKeys, length - key), depth_, packed, depth_,
+                  k_.at(launch, n, g, key), k_.strides[2], scores + key, stride_,
+                  {.scale = this->scale(launch)});
+    }
+    prefetch(v_, launch, n, g, 0, length);
     for (int64_t r = 0; r < rows_; ++r) {
       const int64_t query = r % queries_, seen = this->reach(query, length);
       weigh(launch, {n, first + r / queries_, query, 1, 0, seen}, scores + r * stride_, side);
       zero_row(scores + r * stride_ + seen, length - seen);
     }
-    small_gemm<T>(rows_, value_depth_, length, {scores, stride_}, v_.at(launch, n, g),
-                  v_.strides[2], packed, value_depth_);
+    zero_row(packed, rows_ * value_depth_);
+    for (int64_t key = 0; key < length; key += kKeys) {
+      prefetch(v_, launch, n, g, key + kKeys, length);
+      small_gemm<T>(rows_, value_depth_, std::min(kKeys, length - key), {scores + key, stride_},
+                    v_.at(launch, n, g, key), v_.strides[2], packed, value_depth_,
+                    {packed, value_depth_});
+    }
     for (int64_t h = 0; h < group_size_; ++h) {
       copy_rows<T>(queries_, value_depth_, {packed + h * queries_ * value_depth_, value_depth_},
                    out_.at(launch, n, first + h), out_.strides[2]);
@@ -299,7 +321,10 @@ class FewQueries final : public AttentionPlan<T> {
 
 PlanPtr plan_forward(const Request& request) {
   const Operand& out = request[kOut];
-  const bool few = 2 * out.shape[2] * itemsize(out.dtype) < kVectorBytes || out.shape[2] == 1;
+  // Dot products pay for a sum across lanes, and tiles for the lanes that they leave empty.
+  const int64_t lanes = kVectorBytes / itemsize(out.dtype), queries = out.shape[2];
+  const bool few =
+      queries <= (out.shape[3] >= 4 * lanes ? lanes / 2 : std::max<int64_t>(lanes / 4, 1));
   return few ? plan_for_float<FewQueries>(out.dtype, request)
              : plan_for_float<Tiled>(out.dtype, request);
 }

@@ -70,7 +70,7 @@ struct Heads {
                  int64_t count = 1) const {
     const int64_t bytes = strides[1] * count * sizeof(T);
     const int64_t sharing = bytes > 0 && bytes < 64 ? 64 / bytes : 1, turn = h / count % sharing;
-    if (shape[2] * count * std::max<int64_t>(shape[3] * sizeof(T), 64) > kCacheBytes / 32) return;
+    if (shape[2] * count * std::max<int64_t>(shape[3] * sizeof(T), 64) > kCacheBytes / 16) return;
     if ((h += (sharing - turn) * count) >= shape[1]) h = 0, ++n;
     const int64_t begin = shape[2] * turn / sharing, end = shape[2] * (turn + 1) / sharing;
     for (int64_t i = 0; i < count && n < shape[0]; ++i) {

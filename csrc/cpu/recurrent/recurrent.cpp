@@ -87,7 +87,7 @@ class Forward final : public Steps<T> {
           }
           this->multiply(launch, launch.get<T>(kWeight),
                          {state, stride_, 0, u, u_stride, stride_, launch.get<T>(kBias), 0, units_},
-                         rows, which, units, ahead);
+                         rows, which, units, t, ahead);
         });
       };
       auto update = [&](void (*cell)(Row, int64_t)) {
@@ -187,6 +187,14 @@ class Forward final : public Steps<T> {
   const size_t h_, c_, u_;
 };
 
+// Gradients fade on their way back through time, and every product with a subnormal one takes a
+// microcode assist, which makes a long sequence ten times slower. So they stop just short of that.
+template <class V>
+TINYFLUX_INLINE V flushed(V gradient) {
+  using Limits = std::numeric_limits<Lane<V>>;
+  return fabs(gradient) < Limits::min() / Limits::epsilon() ? V{} : gradient;
+}
+
 template <class T>
 class Backward final : public Steps<T> {
   enum { kDgates, kDextra, kPrevious, kDh0, kDc0, kWeight, kH0, kC0, kLengths };
@@ -220,6 +228,7 @@ class Backward final : public Steps<T> {
 
     TINYFLUX_INLINE V gate(auto at, int i) const { return at.load(x + i * x_step); }
     TINYFLUX_INLINE void send(auto at, int i, V gradient) const {
+      gradient = flushed(gradient);
       at.store(dx + i * x_step, gradient), at.store(du + i * u_step, gradient);
     }
   };
@@ -245,7 +254,7 @@ class Backward final : public Steps<T> {
           this->multiply(launch, launch.get<T>(kWeight),
                          {du, (gates_ | 1) * stride_, stride_, into, stride_, 0,
                           adds ? into : nullptr, stride_, 0},
-                         rows, which, units, ahead);
+                         rows, which, units, t, ahead);
         });
       };
       auto update = [&](Rule rule, bool first = true) {
@@ -343,7 +352,7 @@ class Backward final : public Steps<T> {
       row.send(at, 1, dc * c * f * (1 - f));
       row.send(at, 2, dc * i * (1 - g * g));
       row.send(at, 3, dh * squashed * o * (1 - o));
-      at.store(row.dc, dc * f), at.store(row.dh, V{});
+      at.store(row.dc, flushed(dc * f)), at.store(row.dh, V{});
     });
   }
 
@@ -354,7 +363,7 @@ class Backward final : public Steps<T> {
       const V dn = dh * (1 - z) * (1 - n * n);
       row.send(at, 1, dh * (at.load(row.h) - n) * z * (1 - z));
       row.send(at, 2, dn);
-      at.store(row.dh, dh * z);
+      at.store(row.dh, flushed(dh * z));
       if (Version3) return;
       row.send(at, 0, dn * at.load(row.extra) * r * (1 - r));
       at.store(row.du + 2 * row.u_step, dn * r), at.store(row.dextra, dn * r);

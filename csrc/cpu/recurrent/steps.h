@@ -103,8 +103,10 @@ class Steps : public Plan {
   template <class Body>
   void for_units(Body body) const {
     if (!by_units_ || chunks_ > 1) return body(Range{0, units_});
-    parallel_for(panels_, workers_, [&](int64_t i, int) {
-      body(Range{i * kPanel<T>, std::min(units_, (i + 1) * kPanel<T>)});
+    const int64_t parts = std::min<int64_t>(panels_, workers_);
+    parallel_for(parts, workers_, [&](int64_t i, int) {
+      body(Range{panels_ * i / parts * kPanel<T>,
+                 std::min(units_, panels_ * (i + 1) / parts * kPanel<T>)});
     });
   }
 
@@ -120,11 +122,13 @@ class Steps : public Plan {
   };
 
   void multiply(const Launch& launch, const T* weight, const Product& p, Range rows, Range gates,
-                Range units, Lookahead& ahead) const {
+                Range units, int64_t t, Lookahead& ahead) const {
     const int most = tile_rows_for<T>(units.size());
-    ahead.spread_over(ceil_div(units.size(), kPanel<T>) * gates.size() *
-                      ceil_div(rows.size(), most));
-    for (int64_t unit = units.begin; unit < units.end; unit += kPanel<T>) {
+    const int64_t panels = ceil_div(units.size(), kPanel<T>);
+    ahead.spread_over(panels * gates.size() * ceil_div(rows.size(), most));
+    for (int64_t i = 0; i < panels; ++i) {
+      // Going to and fro, each step starts with the part of the weight that is still in the cache.
+      const int64_t unit = units.begin + (t % 2 ? panels - 1 - i : i) * kPanel<T>;
       const int64_t width = std::min<int64_t>(kPanel<T>, units.end - unit);
       for (int64_t gate = gates.begin; gate < gates.end; ++gate) {
         const Matrix<T> b = gate_matrix(weight, gate).from(0, unit);
