@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,8 @@ class Upsample(Layer):
 
     def _geometry(self, x: Tensor) -> tuple[list[int], list[float]]:
         """For each axis, the new length, and how far apart in `x` the new pixels are."""
-        given, lengths = self.scale if self.size is None else self.size, x.shape[2:]
+        given: Any = self.scale if self.size is None else self.size
+        lengths = x.shape[2:]
         values = as_shape(given) if np.ndim(given) else (given,) * len(lengths)
         needed = _MODES[self.mode] or len(values) or "some"
         if not len(lengths) == len(values) == needed or 0 in lengths:
@@ -90,7 +92,7 @@ class PixelShuffle(Layer):
     def __init__(self, factor: int) -> None:
         if not isinstance(factor, numbers.Integral) or factor < 1:
             raise ValueError(f"PixelShuffle takes a positive integer, but got {factor!r}.")
-        self.factor = factor
+        self.factor: int = factor
 
     def __call__(self, x: TensorLike) -> Tensor:
         x = asarray(x)

@@ -239,7 +239,7 @@ def _invert_distribution(weights: host.NDArray, u: host.NDArray) -> host.NDArray
             "categorical: each row needs a class that can be drawn, and cannot hold NaN, +inf or "
             "a negative probability. Pass unnormalised scores as logits=."
         )
-    return np.sum(totals <= u[..., None] * whole, axis=-1, dtype=np.int64)
+    return np.asarray(np.sum(totals <= u[..., None] * whole, axis=-1), np.int64)
 
 
 def _invert_logits(logits: host.NDArray, u: host.NDArray) -> host.NDArray:
@@ -268,7 +268,7 @@ def categorical(*, logits: TensorLike = None, probs: TensorLike = None) -> Tenso
 
 def permutation(n: TensorLike, *, device: str | None = None) -> Tensor:
     """The integers below `n` in random order; or a copy of a tensor, shuffled along axis 0."""
-    if isinstance(n, list | tuple) or getattr(n, "ndim", 0):
+    if isinstance(n, list | tuple) or getattr(n, "ndim", 0) > 0:
         x = asarray(n, device=device)
         return x[permutation(len(x), device=x.device)]
     count = _integer("permutation", "n", n)
