@@ -15,6 +15,9 @@ template <class T, class Expression>
 void apply(T* out, const Source<T>* values, const int* arguments, int64_t count) {
   const Source<T> a = values[arguments[0]], b = values[arguments[1]], c = values[arguments[2]];
   for (int64_t i = 0; i < count; i += kLanes<T>) {
+    // The processor's own prefetcher stops at each page, and idles during a program's other steps.
+    __builtin_prefetch(out + i + 1024 / sizeof(T));
+    __builtin_prefetch(a.data + (i & a.mask) + 4096 / sizeof(T), 0, 2);
     store(out + i,
           Expression::template of<T>(load(a.data + (i & a.mask)), load(b.data + (i & b.mask)),
                                      load(c.data + (i & c.mask)), Vec<T>{}, splat(T(1))));

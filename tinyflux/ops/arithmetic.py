@@ -9,12 +9,13 @@ from tinyflux.core import dtypes
 from tinyflux.core.copying import cast, zeros_like
 from tinyflux.core.dtypes import DType
 from tinyflux.core.elementwise import PARTIALS, same
+from tinyflux.core.op import apply
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray, operands, store, tensors
 from tinyflux.ops.logic import equal, isinf, isnan, logical_not
 from tinyflux.ops.transcendental import log, sqrt
-from tinyflux.ops.ufunc import Ufunc, counting, elementwise, floating, fuse, numeric, select
+from tinyflux.ops.ufunc import READY, Ufunc, counting, elementwise, floating, fuse, numeric, select
 
 
 def _quotient(dtype: DType) -> tuple[DType, DType]:
@@ -88,6 +89,8 @@ _COMMON_POWERS: dict[float, Ufunc] = {2: square, 3: _cube, 0.5: sqrt, -1: recipr
 
 def divide(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
     """`a / b`. Integer tensors give float64 with each other, and float32 with a Python number."""
+    if type(a) is Tensor and type(b) in READY and out is None and not options:
+        return apply(_divide, (a, b))
     return _divide(
         float(a) if type(a) is int else a, float(b) if type(b) is int else b, out=out, **options
     )

@@ -2,13 +2,12 @@
 
 import collections
 import functools
+import importlib
 import math
 import operator
 import string
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
-
-import opt_einsum
 
 from tinyflux.core import dtypes
 from tinyflux.core.copying import cast
@@ -35,8 +34,11 @@ class _Operand(NamedTuple):
     axes: tuple[tuple[int, ...], ...]  # of the input, for each label; repeats make a diagonal
     view: Shape  # with the labels to sum over first
     shape: Shape
+    is_trivial: bool
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.is_trivial:
+            return x
         strides = x._strides
         steps = [sum([strides[i] for i in axes]) for axes in self.axes]
         x = x._storage.view(self.view, steps, x._offset, x._readonly)
@@ -52,10 +54,9 @@ class _Pair(NamedTuple):
     shape: Shape
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
-        a, b = (
-            reshape(operands[position]._permute(order), shape)
-            for position, order, shape in zip(self.positions, self.orders, self.shapes, strict=True)
-        )
+        (i, j), (left, right) = self.positions, self.orders
+        a = reshape(operands[i]._permute(left), self.shapes[0])
+        b = reshape(operands[j]._permute(right), self.shapes[1])
         return reshape(a * b if a.shape[-1] == 1 else matmul(a, b), self.shape)
 
 
@@ -113,6 +114,7 @@ def _path(terms: Sequence[Labels], output: Labels, sizes: Mapping[Label, int]) -
     """Which operands to multiply at each step. Their product goes to the end of the list."""
     if len(terms) < 3:
         return [(0, 1)] * (len(terms) - 1)
+    opt_einsum = importlib.import_module("opt_einsum")  # Few programs need it, and it takes 10 ms.
     symbols = {label: opt_einsum.get_symbol(i) for i, label in enumerate(sizes)}
     *left, right = ("".join(symbols[label] for label in term) for term in (*terms, output))
     shapes = [tuple(sizes[label] or 1 for label in term) for term in terms]
@@ -165,7 +167,7 @@ def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> _Plan:
         terms.append(tuple(label for label in labels if uses[label] > 1))
         axes = tuple(tuple(i for i, x in enumerate(given) if x == label) for label in labels)
         view, shape = (tuple(sizes[label] for label in part) for part in (labels, terms[-1]))
-        operands.append(_Operand(axes, view, shape))
+        operands.append(_Operand(axes, view, shape, terms[-1] == given))
 
     pairs = []
     for i, j in _path(terms, output, sizes):

@@ -17,7 +17,7 @@ from tinyflux.core.op import is_active, require_constant
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops import linalg, numpy_functions
 from tinyflux.ops import namespace as xp
-from tinyflux.ops.conversion import asarray, operands, store, tensors
+from tinyflux.ops.conversion import NUMBERS, asarray, operands, store, tensors
 from tinyflux.ops.indexing import add_at
 from tinyflux.ops.scans import running_extreme
 
@@ -45,6 +45,10 @@ _ACCUMULATE: dict[str, Function] = {
     "maximum": lambda x, axis, out=None: store("maximum", running_extreme("max", x, axis), out),
     "minimum": lambda x, axis, out=None: store("minimum", running_extreme("min", x, axis), out),
 }
+
+_NATIVE = frozenset((Tensor, *NUMBERS))
+_PLAIN = np.ndarray.__array_ufunc__
+_UFUNC_OPTIONS = ("casting", "order", "subok", "signature", "axes")
 
 # Options that do not change the values of a result.
 _HINTS = frozenset(("subok", "kind", "overwrite_input"))
@@ -172,10 +176,14 @@ def _at(name: str, x: Any, key: Any, value: TensorLike) -> None:
 
 def array_ufunc(like: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     name, options, outs = ufunc.__name__, dict(kwargs), kwargs.get("out", ())
-    for x in (*args, *outs):
-        if getattr(type(x), "__array_ufunc__", _PLAIN) not in (_PLAIN, array_ufunc):
+    ours, kinds = _FUNCTIONS.get(name), set(map(type, args + outs))
+    if method == "__call__" and ours and kinds <= _NATIVE and kwargs.keys() <= {"out"}:
+        result = _attempt(ours, args, {"out": outs[0]} if outs else kwargs)
+        if result is not NotImplemented:
+            return result
+    for kind in kinds:
+        if getattr(kind, "__array_ufunc__", _PLAIN) not in (_PLAIN, array_ufunc):
             return NotImplemented  # It is another library's turn.
-    ours = _FUNCTIONS.get(name)
     if method == "outer" and ours is not None:
         ours = functools.partial(_outer, ours)
     elif method == "at":
@@ -192,10 +200,6 @@ def array_ufunc(like: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs
         name = name if method == "__call__" else f"{name}.{method}"
         return _in_numpy(name, getattr(ufunc, method), args, kwargs, like.device)
     return outs[0] if outs else result
-
-
-_PLAIN = np.ndarray.__array_ufunc__
-_UFUNC_OPTIONS = ("casting", "order", "subok", "signature", "axes")
 
 
 def _mapped(f: Callable[[Any], Any], value: Any) -> Any:

@@ -28,6 +28,10 @@ def reduced_shapes(name: str, shape: Shape, axis: Axes) -> tuple[Shape, Shape]:
     """The shape after reducing `axis`: with those axes kept at size 1, and without them."""
     if axis is None:
         return (1,) * len(shape), ()
+    if type(axis) is int:
+        axis = one_axis(name, axis, len(shape))
+        before, after = shape[:axis], shape[axis + 1 :]
+        return (*before, 1, *after), before + after
     axes = many_axes(name, axis, len(shape))
     kept = tuple([1 if i in axes else n for i, n in enumerate(shape)])
     return kept, tuple([n for i, n in enumerate(shape) if i not in axes])
@@ -90,7 +94,7 @@ def masked(x: Tensor, where: TensorLike, neutral: TensorLike) -> Tensor:
 def count_terms(x: Tensor, kept: Shape, where: TensorLike) -> Any:
     """How many elements go into each result: a number, or under a mask a tensor."""
     if where is True:
-        return math.prod([n for n, k in zip(x.shape, kept, strict=True) if k == 1])
+        return float(x.size // (math.prod(kept) or 1))
     mask = asarray(where, dtypes.bool, device=x.device)._broadcast(x.shape)
     return sum_to(mask, kept, dtypes.widened(x.dtype) if x._is_float else dtypes.float64)
 
@@ -131,7 +135,8 @@ def mean(
     x = asarray(x)
     if dtype is None:
         dtype = x.dtype if x._is_float else dtypes.float64
-    dtype = dtypes.as_dtype(dtype)
+    else:
+        dtype = dtypes.as_dtype(dtype)
     kept, dropped = reduced_shapes("mean", x.shape, axis)
     total = sum_to(masked(x, where, 0), kept, dtypes.widened(dtype))
     result = cast(total / count_terms(x, kept, where), dtype)
