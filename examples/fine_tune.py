@@ -23,8 +23,8 @@ def main() -> None:
     # Frozen layers cost no backward work, and their BatchNorms keep ImageNet's statistics.
     resnet = fx.freeze(fx.models.from_pretrained(args.model))
     resnet.fc = nn.Dense(resnet.fc.in_features, 10, init=fx.zeros)
-    model = nn.Chain(nn.Upsample(scale=2), normalise, resnet)
-    opt = fx.setup(optim.Adam(1e-2), model)
+    model = nn.Chain(nn.Upsample(4, "linear"), normalise, resnet)
+    opt = fx.setup(optim.Adam(0.02), model)
 
     def step(x: fx.Tensor, y: fx.Tensor) -> None:
         (grad,) = fx.gradient(lambda m: losses.cross_entropy(m(x), y), model)
