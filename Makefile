@@ -11,7 +11,7 @@ demo: build $(VENV)/.examples
 test: build $(VENV)/.examples $(VENV)/.test $(VENV)/.mpich
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
 
-test-models: build $(VENV)/.test
+test-models: build $(VENV)/.examples $(VENV)/.test
 	TINYFLUX_TEST_HUB=1 $(BIN)/python -m pytest -q -s tests/models/test_pretrained.py $(ARGS)
 
 bench: build $(VENV)/.examples $(VENV)/.bench

@@ -187,7 +187,7 @@ def test_wrappers(prefix):
 
 def test_weights_beside_other_state():
     model = mlp()
-    source = {"model": model, "optimizer": {"moment": fx.ones(2)}, "options": {"lr": 0.1}}
+    source = {"model": model, "optimizer": {"moment": fx.ones(2)}, "options": object()}
     assert fx.tree_equal(fx.loadmodel(mlp(), source), model)
     with pytest.raises(fx.CheckpointError, match="under both"):
         fx.loadmodel(mlp(), source | {"state_dict": mlp()})

@@ -2,6 +2,9 @@
 
 import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,3 +76,18 @@ def test_language_model(transformers, name):
     assert expected.shape[1] == ids.shape[1] + 30
     assert ours.generate(ids.numpy(), 30).tolist() == expected.tolist()
     assert_matches(name, ours(expected.numpy()), theirs(expected)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("generate_text", r"^The history of the printing press begins( \S+){5}"),
+        ("classify_image", r"^ *\S+%  bow tie"),
+        ("fine_tune", r"epoch 2: (8[5-9]|9\d)\.\d%"),
+    ],
+)
+def test_example(name, expected, tmp_path):
+    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    print(output)
+    assert re.search(expected, output)

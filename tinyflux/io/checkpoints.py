@@ -70,7 +70,7 @@ def loadmodel(tree: Tree, source: Any, strict: bool = True, rename: Rename | Non
     if isinstance(source, str | os.PathLike):
         origin, entries = str(source), formats.read(Path(source).expanduser())
     else:
-        origin, entries = "the source", entries_of(source)
+        origin, entries = "the source", entries_of(source, skip_others=True)
     from_flux = entries.pop(jld2.MARKER, False)
     if rename is not None:
         entries = _renamed(entries, rename)

@@ -32,7 +32,7 @@ def unique(items: Iterable[tuple[str, Any]]) -> Entries:
     return entries
 
 
-def entries_of(tree: Any) -> Entries:
+def entries_of(tree: Any, skip_others: bool = False) -> Entries:
     """The live tensors of a tree and its scalars. Functions, and layers' options, are not state."""
     items = []
     for leaf in leaves(tree):
@@ -41,7 +41,7 @@ def entries_of(tree: Any) -> Entries:
             value = from_dlpack(value)  # as in a PyTorch module's live state dict
         if isinstance(value, ARRAYS + SCALARS):
             items.append((leaf.name, value))
-        elif not callable(value):
+        elif not (skip_others or callable(value)):
             raise TypeError(
                 "a checkpoint holds tensors, arrays, numbers, strings and None, but "
                 f"{leaf.name or 'the tree'!r} is a {type(value).__name__}. "
