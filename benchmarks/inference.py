@@ -37,7 +37,7 @@ def decoding(_: Path, seconds: float) -> None:
 def resnet(folder: Path, seconds: float) -> None:
     with timing.entrants("writer") as field:
         field["writer"](timing.call_in, THEIRS, "save_resnet", folder)
-    timing.print_header("ResNet-18, 224×224", "PyTorch", "Eager", "Ratio", "Compiled", "Ratio")
+    timing.print_header("ResNet-18 at 224 pixels", "PyTorch", "Eager", "Ratio", "Compiled", "Ratio")
     for batch in (1, 16):
         task = "classify", folder, batch
         entries = {"theirs": (THEIRS, *task), "eager": (OURS, *task, False)}
@@ -68,7 +68,7 @@ def loading(folder: Path, seconds: float) -> None:
             name,
             *map(timing.duration, times.values()),
             timing.against(times[THEIRS] / times[OURS], 1),
-            f"{memory[THEIRS]:.2f}×",
+            f"{memory[THEIRS]:.2f}",
             timing.against(memory[OURS], 1.2, at_most=True),
         )
 
