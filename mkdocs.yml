@@ -14,6 +14,8 @@ nav:
   - checkpoints.md
   - models.md
   - distributed.md
+  - from-pytorch.md
+  - from-flux.md
   - performance.md
   - architecture.md
   - kernels.md

@@ -1,4 +1,4 @@
-"""Every Python sample in the manual runs. Those of one page share a namespace."""
+"""Every Python sample in the manual runs, as does our side of each table of translations."""
 
 import re
 import textwrap
@@ -11,6 +11,7 @@ import tinyflux as fx
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLE = re.compile(r"^ *```python\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+TRANSLATION = re.compile(r"^\|.*\|(.*)\|$", re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -21,6 +22,9 @@ def test_samples_run_and_links_resolve(page, tmp_path, monkeypatch):
     for sample in SAMPLE.finditer(text):
         source = "\n" * text.count("\n", 0, sample.start(1)) + textwrap.dedent(sample[1])
         exec(compile(source, str(page), "exec"), namespace)
+    if page.name.startswith("from-"):
+        for code in re.findall("`(.*?)`", " ".join(TRANSLATION.findall(text))):
+            eval(code, namespace)
     links = re.findall(
         r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
     )
