@@ -1,6 +1,6 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
-from tinyflux import distributed, init, losses, models, nn, optim
+from tinyflux import _hints, distributed, init, losses, models, nn, optim
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
 from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
@@ -21,7 +21,8 @@ from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import load, loadmodel, save
 from tinyflux.io.limits import CheckpointError
 from tinyflux.ops import inspection as _inspection
-from tinyflux.ops import linalg, methods, random
+from tinyflux.ops import linalg, random
+from tinyflux.ops import methods as _methods
 from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
 from tinyflux.training import callbacks
@@ -41,7 +42,7 @@ from tinyflux.transforms.enzyme import (
 from tinyflux.transforms.forward import hessian, hvp, jacobian, jvp
 from tinyflux.transforms.recomputation import checkpoint
 from tinyflux.transforms.reverse import Tape, gradient, vjp, withgradient
-from tinyflux.tree import pickling
+from tinyflux.tree import pickling as _pickling
 from tinyflux.tree.conversion import bf16, cpu, f16, f32, f64, gpu
 from tinyflux.tree.mapping import destructure, fmap, parameters, state, stop_gradient, tree_equal
 from tinyflux.tree.modes import automode, freeze, testmode, thaw, trainmode
@@ -49,3 +50,5 @@ from tinyflux.tree.modes import automode, freeze, testmode, thaw, trainmode
 __version__ = "0.1.0"
 __array_api_version__ = _inspection.API_VERSIONS[-1]
 __array_namespace_info__ = _inspection.NamespaceInfo
+
+_hints.install(globals())

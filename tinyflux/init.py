@@ -17,8 +17,6 @@ from tinyflux.ops.conversion import tensor
 from tinyflux.ops.creation import ones, zeros
 
 __all__ = [
-    "Initializer",
-    "fans",
     "glorot_normal",
     "glorot_uniform",
     "identity",

@@ -49,9 +49,17 @@ def _class_members(kind: type) -> list[tuple[str, Any]]:
         found = {
             name: getattr(kind, name)
             for name in vars(owner)
-            if name == "__call__" or name[0] != "_"
+            if name == "__call__" or (name[0] != "_" and hasattr(kind, name))
         } | found
-    return sorted((n, m) for n, m in found.items() if callable(m) or inspect.isdatadescriptor(m))
+    bases = _public_classes().intersection(kind.__mro__[1:])
+    return sorted(
+        (name, member)
+        for name, member in found.items()
+        if callable(member) or inspect.isdatadescriptor(member)
+        # How a subclass fills in a hook of its base is its own affair.
+        if name == "__call__"
+        or not any(name in vars(base) and hasattr(base, name) for base in bases)
+    )
 
 
 @functools.cache

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import math
 import os
+import resource
 import stat
 
 import numpy as np
@@ -263,6 +264,18 @@ def test_a_failed_save_leaves_the_previous_file(path, monkeypatch, failing):
     with pytest.raises(OSError, match="full"):
         fx.save(path, mlp())
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_that_runs_out_of_room(tmp_path):
+    path, limits = tmp_path / "model.safetensors", resource.getrlimit(resource.RLIMIT_FSIZE)
+    fx.save(path, {"w": fx.ones(2)})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 22, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*model\.safetensors"):
+            fx.save(path, {"w": fx.zeros(1 << 21)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and fx.load(path)["w"].tolist() == [1, 1]
 
 
 def test_a_save_syncs_the_file_and_then_its_folder(path, monkeypatch):

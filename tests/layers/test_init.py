@@ -60,7 +60,7 @@ def test_identity(kernel):
     np.testing.assert_allclose(doubled(x), 2 * x[..., :4])
 
 
-@pytest.mark.parametrize("name", sorted(set(init.__all__) - {"Initializer", "fans"}))
+@pytest.mark.parametrize("name", init.__all__)
 def test_each_is_seeded_and_takes_an_empty_shape(name):
     first = getattr(init, name)((4, 3))
     fx.random.seed(0)

@@ -67,8 +67,6 @@ def test_a_call_that_fails_leaves_the_cache_as_long_as_it_was():
     with pytest.raises(ValueError, match="batch size"):
         layer(normal(2, 2, 8), cache=cache)
     assert cache.length.item() == 0
-    cache.append(fx.ones((1, 2, 3, 4)), fx.ones((1, 2, 3, 4)))
-    assert cache.length.item() == 3 and cache.keys.sum().item() == 24
 
 
 @pytest.mark.parametrize("keys", [3, 5, 7])

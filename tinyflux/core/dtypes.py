@@ -38,6 +38,9 @@ def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names."""
     try:
         return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
+    except TypeError:
+        hint = " A shape is one tuple, as in zeros((3, 4))." if isinstance(dtype, int) else ""
+        raise TypeError(f"{dtype!r} is not a dtype, such as fx.float32.{hint}") from None
     except KeyError:
         raise TypeError(
             f"tensors cannot hold {np.dtype(dtype)}; the dtypes are {', '.join(map(str, ALL))}. "

@@ -1,6 +1,7 @@
 """Exchange with Python and NumPy: copies, shared memory, and steps that NumPy computes."""
 
 import bisect
+import numbers
 import threading
 import time
 import weakref
@@ -216,6 +217,12 @@ def through_numpy(name: str, function: Callable[..., Any], *inputs: Tensor) -> S
 def from_python(data: object, dtype: DType | None = None) -> NDArray:
     """Numbers, or nested sequences of them, as an array. Python floats give float32."""
     array = np.asarray(data, dtype)
+    if array.dtype == object:
+        for item in array.flat:
+            if not isinstance(item, numbers.Number):
+                raise TypeError(
+                    f"expected a tensor, an array or numbers, but got {type(item).__name__}."
+                )
     if dtype is None and array.dtype == dtypes.float64 and not _holds_arrays(data):
         with np.errstate(over="ignore"):
             return array.astype(dtypes.float32)

@@ -46,6 +46,8 @@ class DataLoader(Node):
         *,
         prefetch: int = 2,
     ) -> None:
+        if getattr(batch_size, "ndim", 0):
+            raise TypeError("DataLoader takes its arrays in one tuple: DataLoader((x, y), 32).")
         self.batch_size = _at_least(1, "batch_size", batch_size)
         self.workers = _at_least(0, "workers", workers)
         self.prefetch = _at_least(1, "prefetch", prefetch)

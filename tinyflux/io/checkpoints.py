@@ -14,7 +14,7 @@ from tinyflux.io.limits import CheckpointError
 from tinyflux.io.mapped import copy_into, tensor_dtype
 from tinyflux.io.matching import Match
 from tinyflux.ops.creation import empty
-from tinyflux.tree.structure import Tree
+from tinyflux.tree.structure import Tree, children
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Rename: TypeAlias = Callable[[str], str | None] | Mapping[str, str | None]
@@ -29,6 +29,11 @@ def save(path: PathLike, tree: Any, *, for_torch: bool = False) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save takes the path first, save(path, tree), but got {type(path)}.")
+    if callable(tree) and children(tree) is None:
+        raise TypeError(
+            f"save found nothing to save in a {type(tree).__name__}. Pass the model itself, as an "
+            "nn.Layer, and not fx.compile of it."
+        )
     entries = torch_names.to_torch(tree, entries_of(tree)) if for_torch else entries_of(tree)
     with replacing(Path(path).expanduser()) as file:
         safetensors.write(file, entries)

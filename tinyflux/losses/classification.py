@@ -26,8 +26,20 @@ def _scores_and_target(name: str, scores: TensorLike, target: TensorLike) -> tup
     raise ValueError(
         f"{name}: a prediction of shape {scores.shape}, with classes on the last axis, needs "
         f"integer labels of shape {scores.shape[:-1]} or probabilities of shape {scores.shape}, "
-        f"but got {target.dtype} of shape {target.shape}."
+        f"but got {target.dtype} of shape {target.shape}.{_likely_fix(scores, target)}"
     )
+
+
+def _likely_fix(scores: Tensor, target: Tensor) -> str:
+    if target.shape == scores.shape[:-1]:
+        return " Convert the labels with .astype(int)."
+    if target.shape == (*scores.shape[:-1], 1):
+        return " Drop the labels' last axis with [..., 0]."
+    if scores.shape == target.shape[:-1]:
+        return " The prediction comes first."
+    if target.shape == scores.shape[:1] + scores.shape[2:]:
+        return " Move the classes there with fx.moveaxis(prediction, 1, -1)."
+    return ""
 
 
 def _class_weights(name: str, weight: TensorLike, scores: Tensor) -> Tensor:

@@ -46,14 +46,9 @@ class KVCache(Node):
     def __repr__(self) -> str:
         return f"KVCache{self.keys.shape}"
 
-    def positions(self, count: int) -> Tensor:
+    def _positions(self, count: int) -> Tensor:
         """Where the next `count` keys will go. Raises if there is no room for them."""
         return cache_positions(self.length, count, self.keys.shape[2])
-
-    def append(self, keys: Tensor, values: Tensor) -> None:
-        """Adds keys and values, each (batch, heads, T, head_dim), after those already here."""
-        self._store(keys, values, self.positions(keys.shape[2]))
-        assign(self.length, self.length + keys.shape[2])
 
     def reset(self) -> None:
         """Forgets every position."""
@@ -126,6 +121,8 @@ class MultiHeadAttention(Layer):
             return f"nheads ({self.nheads}) must divide dims. Change either, or give head_dim"
         if self.nheads % (self.kv_heads or 1):
             return f"kv_heads must divide nheads ({self.nheads})"
+        if self.bias not in (True, False):
+            return "bias is True or False. Pass dropout by name"
         if not 0 <= self.dropout <= 1:
             return "dropout must be between 0 and 1"
         if self.rope and not callable(self.rope) and self._head_dim % 2:
@@ -178,7 +175,7 @@ class MultiHeadAttention(Layer):
             self._heads(self.k_proj(k)),
             self._heads(self.v_proj(v)),
         )
-        slots = None if cache is None else cache.positions(k.shape[2])
+        slots = None if cache is None else cache._positions(k.shape[2])
         if self.rope:
             q, k = self._turned(q, k, slots if positions is None else positions)
         length = None

@@ -204,6 +204,9 @@ class PairwiseFusion(_Connected):
 class Flatten(Layer):
     """Joins every axis after the first, the batch, into one."""
 
+    def __init__(self) -> None:
+        """It has no options."""
+
     def __call__(self, x: TensorLike) -> Tensor:
         x = asarray(x)
         if not x.ndim:

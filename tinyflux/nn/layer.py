@@ -1,8 +1,10 @@
 """The base class of layers."""
 
+import functools
 import inspect
 import numbers
 import textwrap
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,11 +38,17 @@ class Layer(Node):
     _full_precision: ClassVar[bool] = False
     """Whether `f16` and `bf16` leave this layer in float32."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("tinyflux.nn.") and "__init__" in vars(cls):
+            cls.__init__ = _explaining(cls.__init__)  # type: ignore[method-assign]
+
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, tensor(value) if isinstance(value, np.ndarray) else value)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).")
+        hint = " Rename its forward method." if hasattr(self, "forward") else ""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).{hint}")
 
     @property
     def training(self) -> bool:
@@ -101,6 +109,28 @@ class Layer(Node):
 
     def __repr__(self) -> str:
         return _show(self, "", "")
+
+
+def _explaining(init: Callable[..., None]) -> Callable[..., None]:
+    """`init`, whose error for misplaced arguments shows the layer's name and what it does take."""
+
+    @functools.wraps(init)
+    def construct(self: Layer, *args: Any, **options: Any) -> None:
+        try:
+            init(self, *args, **options)
+        except TypeError as error:
+            signature, kind = inspect.signature(init), type(self).__name__
+            try:
+                signature.bind(self, *args, **options)
+            except TypeError as misfit:
+                if args and isinstance(args[0], Tensor | np.ndarray):
+                    fix = f"Make the layer first, and then call it: {kind}(...)(x)."
+                else:
+                    fix = f"It takes ({', '.join(list(signature.parameters)[1:])})."
+                raise TypeError(f"{kind}: {misfit}. {fix}") from None
+            raise error
+
+    return construct
 
 
 class InputError(ValueError):

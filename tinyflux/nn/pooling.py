@@ -133,7 +133,12 @@ class AdaptiveMeanPool(_AdaptivePool):
     _pool = mean_pool
 
 
-class GlobalMaxPool(_Pool):
+class _GlobalPool(_Pool):
+    def __init__(self) -> None:
+        """It has no options."""
+
+
+class GlobalMaxPool(_GlobalPool):
     """The largest value of each channel: (N, C, H, W) to (N, C, 1, 1)."""
 
     def __call__(self, x: TensorLike) -> Tensor:
@@ -141,7 +146,7 @@ class GlobalMaxPool(_Pool):
         return max_pool(x, Windows(x.shape[2:], (1,) * (x.ndim - 2)))
 
 
-class GlobalMeanPool(_Pool):
+class GlobalMeanPool(_GlobalPool):
     """The mean of each channel: (N, C, H, W) to (N, C, 1, 1)."""
 
     def __call__(self, x: TensorLike) -> Tensor:

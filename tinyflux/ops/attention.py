@@ -189,7 +189,8 @@ def _fitted(name: str, x: Tensor, scores: Shape) -> Tensor:
     if _C.broadcast_shapes(x.shape, scores) != scores:
         raise ValueError(
             f"dot_product_attention: {name} must broadcast to (N, heads, queries, keys) = "
-            f"{scores}, but got {x.shape}. Index one of shape (N, keys) with [:, None, None]."
+            f"{scores}, but got {x.shape}. Index one of shape (N, keys) with [:, None, None], and "
+            "one of (N, queries, keys) with [:, None]."
         )
     return x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x
 

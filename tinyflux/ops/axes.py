@@ -21,7 +21,8 @@ def one_axis(name: str, axis: int, ndim: int) -> int:
     try:
         axis = operator.index(axis)
     except TypeError:
-        raise TypeError(f"{name}: an axis must be an integer, but got {axis!r}.") from None
+        got = "a tensor" if getattr(axis, "ndim", 0) else repr(axis)
+        raise TypeError(f"{name}: an axis must be an integer, but got {got}.") from None
     if not -ndim <= axis < ndim:
         choices = f"use {-ndim} to {ndim - 1}" if ndim else "it has none to choose"
         raise AxisError(

@@ -13,7 +13,9 @@ from tinyflux.ops.conversion import store, tensors
 from tinyflux.ops.views import along, expand_dims, ravel
 
 
-def _parts(name: str, arrays: Iterable[TensorLike]) -> list[Tensor]:
+def _parts(name: str, arrays: Iterable[TensorLike], axis: object = 0) -> list[Tensor]:
+    if getattr(axis, "ndim", 0):
+        raise TypeError(f"{name} takes its tensors in one list: {name}([a, b], axis).")
     parts = tensors(list(arrays))
     if not parts:
         raise ValueError(f"{name} needs at least one tensor.")
@@ -29,7 +31,7 @@ def concatenate(
     dtype: DTypeLike = None,
 ) -> Tensor:
     """Joins tensors along an axis that they have, or flattened if `axis` is None."""
-    parts = _parts("concatenate", arrays)
+    parts = _parts("concatenate", arrays, axis)
     if axis is None:
         parts, axis = [ravel(x) for x in parts], 0
     first = parts[0]
@@ -56,7 +58,7 @@ def stack(
     arrays: Iterable[TensorLike], /, axis: int = 0, out: Any = None, *, dtype: DTypeLike = None
 ) -> Tensor:
     """Joins tensors of one shape along a new axis."""
-    parts = _parts("stack", arrays)
+    parts = _parts("stack", arrays, axis)
     other = next((x.shape for x in parts if x.shape != parts[0].shape), None)
     if other is not None:
         raise ValueError(

@@ -181,6 +181,23 @@ def _strides(x: Tensor) -> Shape:
     return tuple(stride * x.dtype.itemsize for stride in x._strides)
 
 
+def _flatten(x: Tensor, order: str = "C") -> Tensor:
+    """A copy with one axis."""
+    if isinstance(order, int):
+        raise TypeError(
+            f"flatten joins all the axes, and takes no axis, but got {order}. To keep the first, "
+            "use x.reshape(len(x), -1)."
+        )
+    return views.reshape(x, -1, order, copy=True)
+
+
+def _to(x: Tensor, device: str) -> Tensor:
+    """The tensor itself if it is on `device`, and otherwise a copy there."""
+    if isinstance(device, np.dtype | type):
+        raise TypeError(f"to takes a device, but got {device}. For a dtype, use x.astype(dtype).")
+    return conversion.to_device(x, device)
+
+
 def _sort_in_place(x: Tensor, axis: int = -1) -> None:
     """Sorts along `axis`, in place."""
     x[...] = sorting.sort(x, axis)
@@ -201,7 +218,7 @@ _attach(
     tolist=lambda x: host.download(x).tolist(),
     copy=lambda x, order="C": conversion.copy(x, order),
     astype=conversion.astype,
-    to=conversion.to_device,
+    to=_to,
     to_device=lambda x, device, stream=None: conversion.to_device(x, device),
     tobytes=lambda x: host.download(x).tobytes(),
     fill=lambda x, value: indexing.setitem(x, ..., value),
@@ -212,7 +229,7 @@ _attach(
     swapaxes=views.swapaxes,
     squeeze=views.squeeze,
     ravel=views.ravel,
-    flatten=lambda x, order="C": views.reshape(x, -1, order, copy=True),
+    flatten=_flatten,
     diagonal=views.diagonal,
     sum=reductions.sum,
     prod=reductions.prod,

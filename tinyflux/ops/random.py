@@ -137,6 +137,12 @@ def _are_numbers(*values: Any) -> bool:
     return all(isinstance(value, int | float | np.generic) for value in values)
 
 
+def _check_shape_is_first(name: str, shape: Any, last: Any) -> None:
+    """NumPy and PyTorch take it last, which here could make an empty tensor and no error."""
+    if _are_numbers(shape) and type(last) is tuple and all(type(n) is int for n in last):
+        raise TypeError(f"{name} takes the shape first: write {name}({last}, {shape}, ...).")
+
+
 def _stretched(
     name: str, standard: Any, shape: Any, shift: Any, scale: Any, dtype: DType, device: str | None
 ) -> Tensor:
@@ -162,6 +168,7 @@ def normal(
     """Normally distributed numbers. `mean` and `std` may be tensors that broadcast to `shape`."""
     dtype = _float_dtype("normal", dtype)
     if not _are_numbers(mean, std):
+        _check_shape_is_first("normal", shape, std)
         return _stretched("normal", normal, shape, mean, std, dtype, device)
     if not std >= 0:
         raise ValueError(f"normal: std cannot be negative, but got {std}.")
@@ -183,6 +190,7 @@ def uniform(
     """
     dtype = _float_dtype("uniform", dtype)
     if not _are_numbers(low, high):
+        _check_shape_is_first("uniform", shape, high)
         return _stretched("uniform", uniform, shape, low, subtract(high, low), dtype, device)
     low, high = float(low), float(high)
     wide = dtypes.widened(dtype)
@@ -199,6 +207,7 @@ def randint(
     shape: Any, low: int, high: int, *, dtype: DTypeLike = None, device: str | None = None
 ) -> Tensor:
     """Integers from `low` up to, but without, `high`. They are int64 unless `dtype` says not."""
+    _check_shape_is_first("randint", shape, high)
     low, high = _integer("randint", "low", low), _integer("randint", "high", high)
     dtype = dtypes.int64 if dtype is None else dtypes.as_dtype(dtype)
     if dtype.kind not in "iu":

@@ -72,7 +72,13 @@ def scatter_add(x: TensorLike, index: Any, values: TensorLike, /) -> Tensor:
     [5.0, 0.0, 2.0]
     """
     result = copy(x)
-    add_at(result, index, values)
+    try:
+        add_at(result, index, values)
+    except ValueError as error:
+        raise ValueError(
+            f"scatter_add: {error} The values must fit x[index], so to add whole rows, give one "
+            "index for each row."
+        ) from None
     return result
 
 

@@ -46,7 +46,13 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
 def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
     """A view with the axes in the given order, by default reversed."""
     x = asarray(x)
-    return x._permute(range(x.ndim)[::-1] if axes is None else many_axes("transpose", axes, x.ndim))
+    order = range(x.ndim)[::-1] if axes is None else many_axes("transpose", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(
+            f"transpose takes an order for all {x.ndim} axes, but got {axes}. To exchange two, use "
+            "swapaxes."
+        )
+    return x._permute(order)
 
 
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:

@@ -17,6 +17,7 @@ from tinyflux.ops.logic import logical_not, logical_or
 from tinyflux.ops.ufunc import select
 from tinyflux.optim.formula import Formula
 from tinyflux.optim.rule import Parameters, Rule, Stage, Step, device_of
+from tinyflux.tree.structure import Node
 
 Rate: TypeAlias = float | Tensor | Callable[[int], float]
 Exprs: TypeAlias = Sequence[Expr]
@@ -75,6 +76,12 @@ class Descent(Rule):
                 raise ValueError(
                     f"{type(self).__name__}: lr must be one number, but has shape {self.lr.shape}."
                 )
+        elif isinstance(self.lr, Node | dict | list):
+            kind = type(self).__name__
+            raise TypeError(
+                f"{kind} takes the learning rate first, and no parameters, but got "
+                f"{type(self.lr).__name__}. Write opt = fx.setup(optim.{kind}(lr), model)."
+            )
         elif not callable(self.lr):
             self._require("lr")
         for name in ("eps", "weight_decay", "momentum"):

@@ -58,6 +58,10 @@ class Optimiser(Node):
                 return float(lr(0) if callable(lr) and not stage.step else stage.lr.item())
         raise AttributeError(f"{self!r} has no learning rate.")
 
+    @lr.setter
+    def lr(self, value: float) -> None:
+        raise AttributeError("lr cannot be assigned. Use fx.adjust(opt, lr=...).")
+
     def __repr__(self) -> str:
         return f"Optimiser({', '.join(repr(_current(stage)) for stage in self.state)})"
 
@@ -97,7 +101,8 @@ def _check_parameters(found: Parameters) -> None:
     if not found:
         raise ValueError(
             "setup found no float tensors in the model. It looks inside layers, lists, tuples, "
-            "dicts and dataclasses; make a class of your own a subclass of nn.Layer."
+            "dicts and dataclasses; make a class of your own a subclass of nn.Layer. Pass a model "
+            "itself, not fx.compile of it."
         )
     if len(devices := {p.device for p in found.values()}) > 1:
         raise ValueError(
@@ -274,6 +279,8 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
         raise TypeError(
             f"adjust takes what setup(rule, model) returned, but got {type(opt).__name__}."
         )
+    if not settings:
+        raise TypeError("adjust takes settings by name, as in adjust(opt, lr=1e-4), but got none.")
     plan, unused = [], set(settings)
     for stage in _stages(opt.state, part):
         rule = stage.rule

@@ -21,7 +21,7 @@ from tinyflux.ops.conversion import asarray, tensor
 from tinyflux.ops.transcendental import cos
 from tinyflux.ops.ufunc import select
 
-__all__ = ["Schedule", "cosine", "exponential", "linear", "one_cycle", "step"]
+__all__ = ["cosine", "exponential", "linear", "one_cycle", "step"]
 
 
 class Schedule:

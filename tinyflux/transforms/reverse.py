@@ -53,6 +53,11 @@ _ANNOTATIONS = (Duplicated, Const, Active)
 
 
 def _differentiate(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Result:
+    if not callable(f):
+        raise TypeError(
+            f"gradient takes a function that computes the loss, but got {type(f).__name__}. Write "
+            "gradient(lambda m: loss(m(x), y), model)."
+        )
     for argument in args:
         if isinstance(argument, _ANNOTATIONS):
             return _into_shadows(f, args, zero)
