@@ -8,6 +8,7 @@ from tests.sequences.compare import assert_agree, assert_matches_plain, ours, th
 from tinyflux import nn
 from tinyflux.nn import dot_product_attention as attention
 from tinyflux.ops.attention import _Attention
+from tinyflux.ops.rotary import _Rotation
 
 
 def inputs(batch, heads, groups, queries, keys, depth, value_depth=None, dtype="float64", seed=0):
@@ -234,6 +235,21 @@ def test_rope_rotates_halves():
     assert_agree(ours(lambda x: nn.rope(x, positions, 500.0), x), expected)
     rates = 500.0 ** -(np.arange(4) / 4)
     assert_agree(ours(lambda x: nn.rope(x, positions, frequencies=rates), x), expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 40, 70), (1, 2, 1, 2), (2, 0, 3, 4), (5, 6)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_matches_its_plain_definition(shape, interleaved):
+    def f(x):
+        return nn.rope(x.swapaxes(0, -2), interleaved=interleaved)
+
+    x = np.random.default_rng(0).standard_normal(shape).astype("float32")
+    assert_matches_plain(_Rotation, f, x, thread_counts=(1, 3, 16))
+
+
+def test_rope_differentiates_its_frequencies():
+    x, rates = inputs(1, 2, 2, 3, 3, 4)[0], np.array([0.7, 0.1])
+    fx.check_gradients(lambda x, rates: nn.rope(x, frequencies=rates), x, rates, order=2)
 
 
 def test_rope_interleaved_and_partial():

@@ -1,6 +1,8 @@
 """Rotary position embeddings."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, cast
 from tinyflux.core.dtypes import DType
+from tinyflux.core.fused import Fused
+from tinyflux.core.launch import kernel
+from tinyflux.core.op import Derivative, is_active
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray, tensor
@@ -21,6 +26,39 @@ from tinyflux.ops.views import reshape
 @fuse()
 def _rotate(x: Expr, partner: Expr, cosine: Expr, sine: Expr) -> Expr:
     return x * cosine + partner * sine
+
+
+class _Rotation(Fused):
+    """`(halves, cosine, sine)`, each ending in the axes (2, pairs), for constant angles."""
+
+    name = "rope"
+    _kernel = kernel("rotate", "wrrr")
+
+    def plain(self, *args: Any) -> Tensor:
+        halves, cosine, sine = args
+        return cast(_rotate(halves, _exchanged(halves), cosine, sine), halves.dtype)
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        halves, cosine, sine = args
+        turned, shape = _C.empty_like(halves), halves.shape
+        if not self._kernel.run(turned, halves, cosine._broadcast(shape), sine._broadcast(shape)):
+            _rotate.run((halves, _exchanged(halves), cosine, sine), turned)
+        return turned
+
+    def saves(self, active: tuple[bool, ...]) -> tuple[int, ...]:
+        return 1, 2
+
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> list[Derivative]:
+        return [self.run((dy, values[1], _exchanged(values[2])), None)]
+
+
+_rotation = _Rotation()
+
+
+def _exchanged(halves: Tensor) -> Tensor:
+    return halves[..., ::-1, :]
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,7 +105,7 @@ def rope(
         halves = reshape(turning, (*x.shape[:-1], pairs, 2)).mT
     else:
         halves = reshape(turning, (*x.shape[:-1], 2, pairs))
-    turned = cast(_rotate(halves, halves[..., ::-1, :], cos(angles), sin(angles)), x.dtype)
+    turned = (_rotation.plain if is_active(angles) else _rotation)(halves, cos(angles), sin(angles))
     turned = reshape(turned.mT if interleaved else turned, turning.shape)
     return turned if turning.shape == x.shape else concatenate([turned, x[..., 2 * pairs :]], -1)
 
