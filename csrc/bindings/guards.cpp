@@ -94,6 +94,7 @@ bool Guards::passes(const Check& check, Registers& registers) const {
     case Kind::Keys: return load_values(value, expected, registers);
     case Kind::Attribute: {
       PyObject* found = PyObject_GetAttr(value, expected);
+      if (!found && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
       if (!found) PyErr_Clear();
       registers.push_back(found ? steal(found) : borrow(missing));
       return true;

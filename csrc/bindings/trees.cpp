@@ -5,6 +5,8 @@
 namespace tinyflux::bindings {
 namespace {
 
+constexpr size_t kDeepest = 500;
+
 // The names that `describe_trees` takes from Python.
 struct {
   PyTypeObject *node, *leaf;
@@ -20,9 +22,10 @@ bool is_atom(PyObject* x) {
 bool is_node(py::handle x) { return PyObject_TypeCheck(x.ptr(), trees.node); }
 
 // Options such as a stride: nothing in them can be a tensor, now or later.
-bool is_inert(PyObject* x) {
+bool is_inert(PyObject* x, size_t depth = 0) {
   if (!PyTuple_CheckExact(x)) return !as_array(x) && is_atom(x);
-  return std::ranges::all_of(items_of(x), is_inert);
+  return depth < kDeepest &&
+         std::ranges::all_of(items_of(x), [&](PyObject* item) { return is_inert(item, depth + 1); });
 }
 
 py::object unwrapped(py::handle tree) {
@@ -65,8 +68,16 @@ class Position {
       if (skips && is_inert(child)) continue;
       py::object held_key = borrow(key), held = borrow(child);
       py::handle inner = role;
-      if (names && !role.is(trees.buffer))
-        inner = PySequence_Contains(names.ptr(), key) > 0 ? trees.buffer : trees.owned;
+      if (names && !role.is(trees.buffer)) {
+        int is_buffer = PySequence_Contains(names.ptr(), key);
+        if (is_buffer < 0) {
+          py::raise_from(PyExc_TypeError,
+                         "a layer's `buffers` must be a tuple of attribute names. Call anything "
+                         "else by another name.");
+          throw py::error_already_set();
+        }
+        inner = is_buffer ? trees.buffer : trees.owned;
+      }
       keys_.push_back(key);
       visit(key, child, inner);
       keys_.pop_back();
@@ -74,7 +85,6 @@ class Position {
   }
 
  private:
-  static constexpr size_t kDeepest = 500;
   std::vector<py::handle> keys_;
 };
 
@@ -119,18 +129,20 @@ struct Rebuilder {
       bool replaced = role.is(trees.free) || as_array(tree.ptr());
       return replaced ? call(replace, position.path(), tree, role) : tree;
     }
-    if (auto found = copies.find(tree.ptr()); found != copies.end()) return found->second;
+    if (auto found = copies.find(tree.ptr()); found != copies.end()) return found->second.copy;
 
     py::object result, values = steal(PyDict_Copy(items.ptr()));
     if (node) {
-      result = copies[tree.ptr()] =
-          steal(PyBaseObject_Type.tp_new(Py_TYPE(tree.ptr()), py::tuple().ptr(), nullptr));
+      // Unlike the bare slot, `object.__new__` refuses a node that is also, say, a dict.
+      static const Name create("__new__");
+      result = create.call(borrow(&PyBaseObject_Type), py::type::handle_of(tree));
+      copies[tree.ptr()] = {tree, result};
       if (PyObject_GenericSetDict(result.ptr(), values.ptr(), nullptr) < 0)
         throw py::error_already_set();
     }
     position.descend(tree, items, role, false,
                      [&](py::handle key, py::handle child, py::handle inner) {
-                       PyDict_SetItem(values.ptr(), key.ptr(), visit(child, inner).ptr());
+                       values[key] = visit(child, inner);
                      });
     return node ? result : call(trees.refill, tree, values);
   }
@@ -138,7 +150,10 @@ struct Rebuilder {
   py::handle replace;
   bool into_nodes;
   Position position;
-  std::map<PyObject*, py::object> copies;  // of nodes, so that a shared layer stays shared
+  struct Copied {
+    py::object original, copy;  // Holding the original keeps its address from being reused.
+  };
+  std::map<PyObject*, Copied> copies;  // of nodes, so that a shared layer stays shared
 };
 
 py::object leaves(PyObject&, Arguments args) {

@@ -12,13 +12,14 @@ from tinyflux.compiler.fusion import fuse_maps
 from tinyflux.compiler.guards import Snapshot, can_be_live
 from tinyflux.compiler.lowering import lower
 from tinyflux.compiler.memory import plan_memory
-from tinyflux.compiler.recorder import Recorder
+from tinyflux.compiler.recorder import Recorder, Unrepeatable
 from tinyflux.compiler.recording import Origin, Recording
 from tinyflux.compiler.report import Listing, describe
-from tinyflux.compiler.results import Builder, Results, Unrepeatable
+from tinyflux.compiler.results import Builder, Results
 from tinyflux.core import host
 from tinyflux.core.observers import observed_by
 from tinyflux.core.tensor import Tensor
+from tinyflux.ops import random
 
 # Fusion goes before copies so that it finds temporaries where they were written once, whole.
 PASSES = (drop_dead_launches, fuse_maps, drop_copies)
@@ -29,7 +30,7 @@ _BYTES_PER_CHECK = 200
 
 @dataclasses.dataclass
 class Capture:
-    """How to answer the calls that pass `guards`: with `replay`, or eagerly because of `obstacle`."""
+    """How to answer calls that pass `guards`: with `replay`, or eagerly because of `obstacle`."""
 
     guards: _C.Guards
     checks: list[tuple[str, str]]
@@ -38,6 +39,8 @@ class Capture:
     replay: _C.Replay | None = None
     build: Builder = list
     describe: Callable[[], str] = str
+    draws: bool = False
+    """Whether the replay advances a random generator."""
     obstacle: str | None = None
     changed_state: bool = False
     """Whether the obstacle might be a first call setting something up."""
@@ -50,9 +53,8 @@ class Capture:
         failure = self.guards.first_failure(args, options)
         if failure is None:
             same = self.threads == _C.thread_count()
-            return len(
-                self.checks
-            ), "a view lies elsewhere" if same else "the number of threads changed"
+            reason = "a view lies elsewhere" if same else "the number of threads changed"
+            return len(self.checks), reason
         if failure == len(self.checks):
             return failure, "tensors that were separate now share memory"
         kind, path = self.checks[failure]
@@ -78,11 +80,14 @@ def capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
         value = call()
 
     changed = snapshot.first_change()
-    for register, contents in state.contents.items():
-        by_kernels = register in shared and shared[register]._storage.version != versions[register]
-        if not by_kernels and not contents(snapshot.values[register]):
-            changed = changed or snapshot.paths[register]
     obstacle = recorder.obstacle
+    for register, contents in state.contents.items():
+        path = snapshot.paths[register]
+        if register in shared and shared[register]._storage.version != versions[register]:
+            # What the kernels wrote would hide anything that NumPy did.
+            obstacle = obstacle or f"it writes to the NumPy array {path}; make that a tensor"
+        elif not contents(snapshot.values[register]):
+            changed = changed or path
     if state.drew_random_numbers():
         obstacle = obstacle or "it draws from a host random generator; use fx.random"
     if obstacle or changed:
@@ -97,6 +102,7 @@ def capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
         eager = _eager(snapshot, "it keeps a tensor that it made, other than by returning it", True)
         return value, dataclasses.replace(eager, silent=True)
     extra = _guard_arrays(snapshot, state, shared, recorder)
+    snapshot.pin_what_is_held_by(recorder.host_functions)
     return value, _optimised(recorder.recording, snapshot, results, extra)
 
 
@@ -138,7 +144,10 @@ def _optimised(
     plan = plan_memory(recording)
     after, arena = Listing(recording.steps, recording.buffers), sum(plan.sizes.values())
 
-    result = _base(snapshot)
+    draws = any(kernel.name == "random" for kernel in {step[0] for step in recording.steps})
+    if draws:
+        snapshot.add_check("holds", 0, lambda _, stream=random.stream(): random.stream() == stream)
+    result = dataclasses.replace(_base(snapshot), draws=draws)
     result.replay = lower(recording, plan, result.guards, snapshot, results)
     result.build = results.build
     result.describe = lambda: describe(before, after, arena)

@@ -8,15 +8,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any, overload
 
-import numpy as np
-
+from tinyflux import _C
+from tinyflux.compiler.arguments import call_with_live_arrays
 from tinyflux.compiler.capture import Capture, capture
-from tinyflux.compiler.guards import Snapshot, TooManyValues, Transparent, can_be_live
-from tinyflux.core import host
+from tinyflux.compiler.guards import Snapshot, TooManyValues, Transparent
 from tinyflux.core.callers import user_line
 from tinyflux.core.observers import watching
 from tinyflux.core.op import innermost
-from tinyflux.tree.structure import children, refill
+from tinyflux.core.tensor import Tensor
+from tinyflux.ops import random
 
 _CACHE_BYTES = 256 << 20
 _MOST_CAPTURES = 64  # A call tries each in turn.
@@ -64,7 +64,15 @@ class Compiled(Transparent):
             if known.replay is None:
                 if known.guards.first_failure(args, options) is None:
                     return self._fall_back(known.obstacle, args, options)
-            elif (parts := known.replay.run(args, options)) is not None:
+                continue
+            if _C.ENTERED and _is_differentiated_elsewhere(known.guards.values(args, options)):
+                return self._eager(args, options)  # which raises if it would lose a gradient
+            if known.draws:
+                with random.exclusive():
+                    parts = known.replay.run(args, options)
+            else:
+                parts = known.replay.run(args, options)
+            if parts is not None:
                 self.replays += 1
                 self._misses = 0
                 if known is not captures[0]:
@@ -81,7 +89,7 @@ class Compiled(Transparent):
         return "\n".join([*lines, *(f"\n{c.describe()}" for c in self._captures if c.replay)])
 
     def _eager(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return self.__wrapped__(*_with_live_arrays(args), **_with_live_arrays(options))
+        return call_with_live_arrays(self.__wrapped__, args, options)
 
     def _fall_back(self, reason: str | None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         self._report(str(reason))
@@ -118,6 +126,9 @@ class Compiled(Transparent):
             return self._fall_back(self._gave_up, args, options)
 
         value, made = capture(lambda: self._eager(args, options), snapshot)
+        if made.nbytes > self._cache_bytes:
+            too_large = f"its recording takes {made.nbytes:,} bytes, more than cache_bytes"
+            self._gave_up = made.obstacle = made.obstacle or too_large
         # A first call may change state just to set something up, so that gets a second chance.
         self._state_changes = self._state_changes + 1 if made.changed_state else 0
         if self._state_changes > 1:
@@ -144,15 +155,13 @@ class Compiled(Transparent):
             self._captures = tuple(kept)
 
 
-def _with_live_arrays(value: Any) -> Any:
-    """`value` with tensors over the NumPy arrays in its lists, tuples and dicts."""
-    if isinstance(value, np.ndarray):
-        return host.share(value) if can_be_live(value) else value
-    if not isinstance(value, list | tuple | dict):
-        return value
-    before = dict(children(value) or ())
-    after = {key: _with_live_arrays(item) for key, item in before.items()}
-    return value if all(after[key] is before[key] for key in before) else refill(value, after)
+def _is_differentiated_elsewhere(values: list[Any]) -> bool:
+    storages = [x._id for x in values if type(x) is Tensor]
+    return any(
+        key in level.active and key not in level.shared
+        for level in tuple(_C.ENTERED)
+        for key in storages
+    )
 
 
 @overload

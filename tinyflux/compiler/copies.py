@@ -6,6 +6,7 @@ Only copies between equal layouts go, so every other launch keeps its plan, and 
 import bisect
 
 from tinyflux.compiler.recording import Origin, Recording, Step, View, index_accesses
+from tinyflux.core.dtypes import widened
 
 
 def drop_copies(recording: Recording) -> None:
@@ -97,9 +98,11 @@ def _is_plain_copy(step: Step, recording: Recording) -> bool:
     if program is None or step.kernel.access != "we" or program.results[0].operator != "input":
         return False
     target, source = step.operands
+    dtype = recording.buffers[target.buffer].dtype
     return (
         type(source) is View
+        and program.compute == widened(dtype)  # Anything else is a fused pair of casts.
         and source.is_laid_out_as(target)
         and source.end > source.begin
-        and recording.buffers[source.buffer].dtype == recording.buffers[target.buffer].dtype
+        and recording.buffers[source.buffer].dtype == dtype
     )

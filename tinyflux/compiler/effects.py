@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinyflux.compiler.guards import Snapshot
+from tinyflux.core.observers import watching
 
 _CLOCKS = [
     name
@@ -33,7 +34,8 @@ _IMPURE_METHODS = {"write": "it writes to a file", "now": "it reads the clock"}
 _SUSPECTS = {function.__name__ for function in _IMPURE} | {
     *_IMPURE_METHODS,
     *("default_rng", "RandomState", "Random", "SystemRandom", "secrets", "uuid4"),
-    *("info", "warning", "error", "debug"),
+    *("info", "warning", "error", "debug", "pprint"),
+    *("load", "loadtxt", "save", "savez", "savetxt", "read_text", "write_text"),
 }
 
 
@@ -77,12 +79,18 @@ def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterato
     """Has `refuse` told of any use of a clock, a file or the system's entropy, and of any iterator."""
     if snapshot.iterators:
         refuse(f"it can advance the iterator {snapshot.iterators[0]}")
-    if snapshot.names.isdisjoint(_SUSPECTS) or sys.getprofile() is not None:
+    if snapshot.names.isdisjoint(_SUSPECTS):
+        yield
+        return
+    if sys.getprofile() is not None:
+        refuse("it may use a file or a clock, which cannot be watched for under a Python profiler")
         yield
         return
 
     def on_event(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and not frame.f_globals.get("__name__", "").startswith(_OWN):
+        if event != "c_call" or not watching.observers:  # Replays repeat what a host step does.
+            return
+        if not frame.f_globals.get("__name__", "").startswith(_OWN):
             is_function = isinstance(function.__self__, types.ModuleType)
             if (
                 what := _IMPURE.get(function)

@@ -4,17 +4,22 @@ The walk starts from the arguments and the function. It goes through containers,
 defaults, classes and the globals that code names, and stops at installed libraries.
 """
 
+import array
 import collections
 import contextvars
+import dis
 import enum
 import functools
+import gc
 import logging
+import os
 import pathlib
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MappingView, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +43,7 @@ _VALUES = (
 )
 _OPAQUE = (type(None), bool, enum.Enum, Op, logging.Logger, types.CodeType, types.GenericAlias)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_COLLECTIONS = (set, bytearray, collections.deque, array.array, MappingView)
 _MOST_CHECKS = 200_000
 
 # The attributes that hold the state of things without a `__dict__` that says it all.
@@ -83,6 +89,9 @@ class Snapshot:
         self.registers: dict[int, int] = {}
         """By `id()`, for values whose identity matters."""
         self._derived: set[int] = set()
+        self._classes: set[tuple[type, bool]] = set()
+        self._modules: list[tuple[types.ModuleType, set[str]]] = []
+        """The user's own, each with the names that have been looked for in it."""
         self._function = function
         self._pending = collections.deque([(0, True), (1, True)])
         self._load("load", 0, function, function, getattr(function, "__name__", "f"))
@@ -93,11 +102,35 @@ class Snapshot:
         self._visit_array(register, True)
         self._visit_pending()
 
+    def pin_what_is_held_by(self, holders: Iterable[object]) -> None:
+        """Requires the very objects, not just equal ones, that `holders` refer to.
+
+        A replay calls the host functions that were recorded, with whatever they closed over.
+        """
+        pending, seen = list(holders), set()
+        while pending:
+            if id(value := pending.pop()) in seen:
+                continue
+            seen.add(id(value))
+            register = self.registers.get(id(value))
+            if register is None and type(value) is Tensor:
+                register = self.tensors.get(value._id)
+            if register is not None:
+                self.add_check("same", register, self.values[register])
+            elif isinstance(value, types.FunctionType):  # Globals are looked up on each call.
+                pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            elif isinstance(value, np.ndarray):
+                pending.append(value.base)
+            elif not isinstance(value, type | types.ModuleType | types.FrameType):
+                pending += gc.get_referents(value)
+
     def _visit_pending(self) -> None:
         while self._pending:
             self._visit(*self._pending.popleft())
             if len(self.checks) > _MOST_CHECKS:
                 raise TooManyValues
+            if not self._pending:
+                self._visit_modules()
 
     def add_check(self, kind: str, register: int, expected: object) -> None:
         self.checks.append((kind, register, expected))
@@ -163,22 +196,27 @@ class Snapshot:
                 -1 if first == register else first,
             )
             return self.add_check("tensor", register, like)
-        if isinstance(value, type | types.ModuleType):
-            self.add_check("same", register, value)
-            return self._visit_class(register) if isinstance(value, type) else None
+        if isinstance(value, type):
+            self._visit_class(value, constructed=True)
+            return self.add_check("same", register, value)
+        if isinstance(value, types.ModuleType):
+            if not _is_library(value):
+                self._modules.append((value, set()))
+            return self.add_check("same", register, value)
         self.add_check("type", register, type(value))
         if isinstance(value, np.ndarray):
             self._visit_array(register, is_argument)
         elif isinstance(value, list | tuple | dict):
             self._visit_container(register, is_argument)
+            if type(value) not in (list, tuple, dict):
+                self._visit_fields(register, _fields_of(value))
         elif isinstance(value, types.FunctionType):
             self._visit_function(register)
         else:
             self._visit_object(register)
 
     def _visit_array(self, register: int, is_argument: bool) -> None:
-        array = self.values[register]
-        if is_argument and can_be_live(array):
+        if is_argument and can_be_live(self.values[register]):
             self.add_check("holds", register, can_be_live)
             self._derive(register, host.share)
         else:
@@ -186,6 +224,8 @@ class Snapshot:
 
     def _visit_container(self, register: int, is_argument: bool) -> None:
         value, path = self.values[register], self.paths[register]
+        if isinstance(value, collections.OrderedDict):  # It has an order of its own.
+            self._derive(register, tuple)
         if isinstance(value, dict):
             self.add_check("keys", register, tuple(dict.keys(value)))
             for key, item in dict.items(value):
@@ -215,37 +255,54 @@ class Snapshot:
         if vars(function):
             self._attribute(register, "__dict__")
         if function is self._function or not is_library_file(function.__code__.co_filename):
-            names = sorted(set(_names_in(function.__code__)))
-            self.names.update(names)
-            self._visit_namespace(function.__globals__, names, "", set())
+            names = _names_in(function.__code__)
+            self.names |= names.all
+            self._look_up(function.__globals__, names.globals, "")
+            self._look_up(sys.modules, names.imports & sys.modules.keys(), "")
+            if not names.all.isdisjoint(("environ", "getenv")):
+                self._load("load", 0, os.environ, os.environ, "os.environ")
 
-    def _visit_namespace(
-        self, namespace: dict[str, Any], names: list[str], prefix: str, seen: set[int]
-    ) -> None:
-        seen.add(id(namespace))
-        register = len(self.values)
-        self._load("load", 0, namespace, namespace, prefix)
+    def _visit_modules(self) -> None:
+        """Any function may have been handed any module, so each is searched for every name."""
+        for module, searched in self._modules:
+            found = (self.names - searched) & vars(module).keys()
+            self._look_up(vars(module), found, f"{module.__name__}.")
+            searched |= found
+
+    def _look_up(self, namespace: dict[str, Any], names: Set[str], prefix: str) -> None:
+        if names:
+            register = self._load("load", 0, namespace, namespace, prefix)
+            self._pending.pop()
+            for name in sorted(names):
+                self._load("lookup", register, name, namespace.get(name, _C.MISSING), prefix + name)
+
+    def _visit_class(self, kind: type, constructed: bool) -> None:
+        """Constructors count only for a class that code can name, and so call."""
+        if (kind, constructed) in self._classes:
+            return
+        self._classes.add((kind, constructed))
+        owners = [c for c in kind.__mro__ if not _is_library(sys.modules.get(c.__module__))]
+        if not owners:
+            return
+        register = self._load("load", 0, kind, kind, kind.__name__)
         self._pending.pop()
-        for name in names:
-            if name in namespace:
-                self._load("lookup", register, name, value := namespace[name], prefix + name)
-                is_users = isinstance(value, types.ModuleType) and not _is_library(value)
-                if is_users and id(vars(value)) not in seen:
-                    self._visit_namespace(vars(value), names, f"{prefix}{name}.", seen)
-
-    def _visit_class(self, register: int) -> None:
-        for owner in self.values[register].__mro__:
-            if _is_library(sys.modules.get(owner.__module__)):
-                continue
+        seen = {"_abc_impl"}
+        for owner in owners:
             for name, member in vars(owner).items():
-                if (
-                    name.startswith("__") and not isinstance(member, types.FunctionType)
-                ) or name in _CONSTRUCTION:
+                is_method = isinstance(member, types.FunctionType | staticmethod | classmethod)
+                if name == "__repr__" or (name in _CONSTRUCTORS and not constructed):
                     continue
-                if isinstance(member, staticmethod | classmethod):
+                if name not in seen and not isinstance(member, classmethod):
+                    if is_method or not name.startswith("__"):
+                        self._attribute(register, name)
+                elif is_method or isinstance(member, property):  # `super()` can reach it.
                     self._load("load", 0, member, member, f"{owner.__name__}.{name}")
-                else:
-                    self._attribute(register, name)
+                seen.add(name)
+
+    def _visit_fields(self, register: int, names: Iterable[str]) -> None:
+        for name in names:
+            self._attribute(register, name)
+        self._visit_class(type(self.values[register]), constructed=False)
 
     def _visit_object(self, register: int) -> None:
         value = self.values[register]
@@ -253,8 +310,12 @@ class Snapshot:
             self.generators.append(value)
         elif isinstance(value, Iterator):
             self.iterators.append(self.paths[register])
-        elif isinstance(value, set | bytearray | collections.deque):
+        elif isinstance(value, _COLLECTIONS):
             self._derive(register, tuple)
+        elif isinstance(value, types.MappingProxyType):
+            self._derive(register, dict)
+        elif isinstance(value, weakref.ref):
+            self._derive(register, lambda reference: reference())
         elif isinstance(value, contextvars.ContextVar):
             self._derive(register, lambda variable: variable.get(None))
         elif isinstance(value, types.BuiltinFunctionType) and not isinstance(
@@ -265,22 +326,20 @@ class Snapshot:
         elif isinstance(value, Transparent):
             self._attribute(register, "__wrapped__")
         elif names := _PARTS.get(type(value)) or _fields_of(value):
-            for name in names:
-                self._attribute(register, name)
-            if id(kind := type(value)) not in self.registers and not _is_library(
-                sys.modules.get(kind.__module__)
-            ):
-                self._load("load", 0, kind, kind, kind.__name__)
+            self._visit_fields(register, names)
         else:
+            self._visit_fields(register, ())
             self.add_check("same", register, value)
+            if isinstance(value, types.BuiltinFunctionType):
+                self.names.add(value.__name__)  # It may have been imported under another.
 
 
-_CONSTRUCTION = ("__init__", "__post_init__", "__repr__", "__eq__", "_abc_impl")
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
-def can_be_live(array: host.NDArray) -> bool:
+def can_be_live(x: host.NDArray) -> bool:
     """Whether a tensor can be made over the array, which a replay then reads where it lies."""
-    return array.dtype in dtypes.ALL and host.can_share(array)
+    return x.dtype in dtypes.ALL and host.can_share(x)
 
 
 def _is_library(module: types.ModuleType | None) -> bool:
@@ -302,8 +361,22 @@ def _fields_of(value: object) -> list[str]:
     return names
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+class _Names(NamedTuple):
+    all: set[str]
+    globals: set[str]
+    imports: set[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> _Names:
+    names = _Names(set(code.co_names), set(), set())
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME")):
+            names.globals.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            names.imports.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            for own, inner in zip(names, _names_in(constant), strict=True):
+                own |= inner
+    return names

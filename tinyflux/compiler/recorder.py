@@ -16,12 +16,17 @@ from tinyflux.core.tensor import Tensor
 _new = tuple.__new__  # Twice as quick as a named tuple's constructor.
 
 
+class Unrepeatable(Exception):
+    """A call returned something that a replay cannot make."""
+
+
 class Recorder(Observer):
     def __init__(self, guarded: Container[int]) -> None:
         self.recording = Recording()
         self.obstacle: str | None = None
         """The first thing that happened that a replay could not repeat."""
         self.used_host_data = False
+        self.host_functions: list[object] = []
         self._guarded = guarded
         self._first_id = _C.empty((), uint8, "cpu")._id
         self._made: dict[int, weakref.ref[_C.Storage]] = {}
@@ -42,6 +47,7 @@ class Recorder(Observer):
         outputs: Sequence[Tensor],
         seconds: float,
     ) -> None:
+        self.host_functions += [function, *(x for x in inputs if type(x) is not Tensor)]
         self._add(
             HostFunction(name, "w" * len(outputs) + "r" * len(inputs), function),
             (*outputs, *inputs),
@@ -56,6 +62,8 @@ class Recorder(Observer):
         self.recording.steps.append(Step(copy_kernel(tensor.dtype), (target, source)))
 
     def view_of_result(self, x: Tensor) -> View:
+        if x._id not in self.recording.buffers and self._is_new_host_memory(x):
+            raise Unrepeatable("it returns a tensor over a NumPy array that it made; use fx.tensor")
         view = _new(View, x._key) if x._id in self.recording.buffers else self._first_use(x, "w")
         if (buffer := self.recording.buffers[view.buffer]).origin is Origin.TEMPORARY:
             buffer.origin = Origin.RESULT
@@ -100,6 +108,10 @@ class Recorder(Observer):
             self._made[key] = weakref.ref(storage)
         self.recording.buffers[key] = buffer
         return _new(View, x._key)
+
+    def _is_new_host_memory(self, x: Tensor) -> bool:
+        is_new = x._id >= self._first_id and x._id not in self._guarded
+        return is_new and x._storage.owner is not None
 
     def _constant(self, x: Tensor) -> View:
         """A copy of `x` with the same strides, for which the same plans serve."""

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tinyflux import _C
@@ -99,18 +99,9 @@ class Recording:
         if step.kernel.program is not None:
             return False
         return step.is_host or any(
-            type(x) is View and letter == "r" and self.buffers[x.buffer].dtype.kind == "i"
+            type(x) is View and letter == "r" and self.buffers[x.buffer].dtype.kind in "iu"
             for letter, x in zip(step.kernel.access, step.operands, strict=True)
         )  # Integers that a kernel reads are indices or labels, which it checks.
-
-
-def views_in(step: Step) -> Iterator[tuple[str, View]]:
-    """Each view among a step's operands, with its access letter."""
-    return (
-        (letter, x)
-        for letter, x in zip(step.kernel.access, step.operands, strict=True)
-        if type(x) is View
-    )
 
 
 class Accesses:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinyflux.compiler.guards import Snapshot
-from tinyflux.compiler.recorder import Recorder
+from tinyflux.compiler.recorder import Recorder, Unrepeatable
 from tinyflux.compiler.recording import View
 from tinyflux.core.op import Op
 from tinyflux.core.tensor import Tensor
@@ -33,14 +33,11 @@ _IMMUTABLE = (
 )
 
 
-class Unrepeatable(Exception):
-    """A call returned something that a replay cannot make."""
-
-
 class Results:
     def __init__(self, value: Any, snapshot: Snapshot, recorder: Recorder) -> None:
         self._snapshot, self._recorder = snapshot, recorder
         self._positions: dict[int, int] = {}
+        self._ancestors: set[int] = set()
         self.parts: list[int | tuple[View, bool]] = []
         """What a replay must supply: a guarded value, by register, or a view and if it is read-only."""
         self.build = self._builder(value)
@@ -66,7 +63,11 @@ class Results:
                 f"it returns a new {type(value).__name__}, which is neither a tensor nor a tree"
             )
 
+        if id(value) in self._ancestors:
+            raise Unrepeatable(f"it returns a new {type(value).__name__} that contains itself")
+        self._ancestors.add(id(value))
         builders = {key: self._builder(item) for key, item in items}
+        self._ancestors.remove(id(value))
         if type(value) is tuple:
             in_order = list(builders.values())
             return lambda parts: tuple([build(parts) for build in in_order])

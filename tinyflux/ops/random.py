@@ -4,6 +4,7 @@ Each device has its own state. A given state gives the same bits on every device
 and thread count. Without a call to `seed`, the seed comes from the operating system.
 """
 
+import contextlib
 import enum
 import math
 import operator
@@ -105,6 +106,16 @@ def state(device: str | None = None) -> Tensor:
 def set_stream(number: int) -> None:
     """Makes every state give other numbers than it does in a process with another stream."""
     _generators.stream = number
+
+
+def stream() -> int:
+    """The number that `set_stream` was given, or 0."""
+    return _generators.stream
+
+
+def exclusive() -> contextlib.AbstractContextManager[object]:
+    """A context in which no other thread draws."""
+    return _generators.lock
 
 
 def _draw(distribution: _Distribution, out: Tensor, a: float, b: float) -> Tensor:

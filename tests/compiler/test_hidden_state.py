@@ -1,0 +1,300 @@
+"""Dependencies and effects that are easy to miss: each is guarded, or makes the call eager."""
+
+import array
+import collections
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import types
+import weakref
+from time import perf_counter_ns as ticks
+
+import numpy as np
+import pytest
+
+import tinyflux as fx
+from tests.compiler.test_semantics import strict, value
+from tinyflux import nn, optim
+
+SCALE = 2.0
+size = 0
+
+
+class Base(nn.Layer):
+    def __call__(self, x):
+        return x * SCALE
+
+
+class Derived(Base):
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+class Built:
+    def __init__(self):
+        self.k = SCALE
+
+    @staticmethod
+    def factor():
+        return 2.0
+
+
+class Options(dict):
+    pass
+
+
+class Pair(collections.namedtuple("Pair", "a b")):
+    def scale(self):
+        return SCALE
+
+
+def imports(x):
+    import settings
+
+    return x * settings.k
+
+
+def _factors(patch):
+    """Each is a function of x that multiplies it by 2, and one that changes that to 3."""
+    module, options, pair = types.ModuleType("settings"), Options(), Pair(1, 2)
+    numbers, table, held = array.array("d", [2]), {"k": 2.0}, Built()
+    proxy, values, reference = types.MappingProxyType(table), table.values(), weakref.ref(held)
+    ordered = collections.OrderedDict(a=2.0, b=3.0)
+    module.k = options.k = 2.0
+    patch.setitem(sys.modules, "settings", module)
+    patch.setenv("FACTOR", "2")
+    box = [2.0]
+
+    @fx.primitive
+    def half_square(x):
+        return x * x / 2
+
+    @half_square.vjp
+    def _(dy, y, x):
+        return dy * x * box[0] * SCALE / 2
+
+    def by_rule(x):
+        return fx.gradient(half_square, x)[0]
+
+    def rescale():
+        patch.setitem(globals(), "SCALE", 3.0)
+
+    return {
+        "rule's closure": (by_rule, lambda: box.__setitem__(0, 3.0)),
+        "rule's global": (by_rule, rescale),
+        "overridden method": (Derived(), rescale),
+        "constructor": (lambda x: x * Built().k, rescale),
+        "static method": (
+            lambda x: x * Built.factor(),
+            lambda: patch.setattr(Built, "factor", lambda: 3.0),
+        ),
+        "method of a tuple": (lambda x: x * pair.scale(), rescale),
+        "attribute of a dict": (lambda x: x * options.k, lambda: setattr(options, "k", 3.0)),
+        "module in a closure": (lambda x: x * module.k, lambda: setattr(module, "k", 3.0)),
+        "import": (imports, lambda: setattr(module, "k", 3.0)),
+        "array.array": (lambda x: x * numbers[0], lambda: numbers.__setitem__(0, 3)),
+        "proxy": (lambda x: x * proxy["k"], lambda: table.update(k=3.0)),
+        "dict view": (lambda x: x * max(values), lambda: table.update(k=3.0)),
+        "order": (lambda x: x * next(iter(ordered.values())), lambda: ordered.move_to_end("a")),
+        "weak reference": (lambda x: x * reference().k, lambda: setattr(held, "k", 3.0)),
+        "environment": (
+            lambda x: x * float(os.environ["FACTOR"]),
+            lambda: patch.setenv("FACTOR", "3"),
+        ),
+        "shadowed builtin": (
+            lambda x: x * abs(2),
+            lambda: patch.setitem(globals(), "abs", lambda _: 3),
+        ),
+    }
+
+
+with pytest.MonkeyPatch.context() as _patch:
+    _NAMES = list(_factors(_patch))
+
+
+@pytest.mark.parametrize("name", _NAMES)
+def test_it_is_guarded(name, monkeypatch):
+    f, change = _factors(monkeypatch)[name]
+    f = strict(f)
+    assert [f(value(n)).item() for n in (1, 2)] == [2, 4]
+    assert f.replays == 1
+    change()
+    assert f(value(1)).item() == 3
+
+
+def test_a_global_named_like_an_attribute_is_not_a_dependency(monkeypatch):
+    f = strict(lambda x: x * x.size)
+    for n in range(3):
+        monkeypatch.setitem(globals(), "size", n)
+        f(value(1))
+    assert f.recordings == 1
+
+
+def test_decorators_configs_schedules_and_loaders_record_once_a_shape():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        weight: float = 0.5
+
+    @functools.lru_cache
+    def halved(k):
+        return k / 2
+
+    def decorated(f):
+        @functools.wraps(f)
+        def wrapper(*args, **options):
+            return f(*args, **options)
+
+        return wrapper
+
+    model = nn.Chain(nn.Dense(3, 4, nn.relu), nn.Dropout(0.1), nn.BatchNorm(4))
+    opt = fx.setup(optim.Adam(lambda step: 0.1 / (1 + step)), model)
+
+    @strict
+    @decorated
+    def step(x, config):
+        (grad,) = fx.gradient(lambda m: m(x).sum() * halved(config.weight), model)
+        fx.update(opt, model, grad)
+
+    loader = fx.DataLoader(np.ones((10, 3), np.float32), batch_size=4, shuffle=True)
+    for _ in range(3):
+        for batch in loader:
+            step(batch, Config())
+    assert step.recordings == 2 and step.replays >= 6
+
+
+def test_a_rule_that_calls_numpy_runs_eagerly():
+    cube = fx.primitive(lambda x: x.numpy() ** 3)
+    cube.vjp(lambda dy, y, x: 3 * x.numpy() ** 2 * dy.numpy())
+    f = fx.compile(lambda x: fx.gradient(cube, x)[0])
+    with pytest.warns(fx.CompileWarning, match="reads a tensor's value"):
+        assert [f(value(n)).item() for n in (1, 2, 3)] == [3, 12, 27]
+
+
+@pytest.mark.parametrize("through", ["closure", "view", "object"])
+def test_a_primitive_sees_this_call_s_arguments(through):
+    def f(box):
+        k = {"closure": box.k, "view": box.k[...], "object": None}[through]
+        if k is None:
+            return fx.primitive(lambda x, box: x * box.k)(value(1), box)
+        return fx.primitive(lambda x: x * k)(value(1))
+
+    f = strict(f)
+    assert [f(types.SimpleNamespace(k=value(n))).item() for n in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_primitive_may_print(capsys):
+    show = fx.primitive(lambda x: print(x.item()))
+    f = strict(lambda x: show(x * 2))
+    f(value(1)), f(value(2))
+    assert (capsys.readouterr().out, f.replays) == ("2.0\n4.0\n", 1)
+
+
+def test_a_primitive_may_keep_its_argument_and_write_to_its_closure():
+    w = value(1)
+
+    @fx.primitive
+    def bump(x):
+        sys.last_kept = x
+        w[...] += 1
+
+    def f(x):
+        before = w * 2
+        bump(x.copy())
+        return before + 1
+
+    f = fx.compile(f)
+    results = [f(x := value(n)).item() for n in range(4)]
+    x += 1
+    assert (results, vars(sys).pop("last_kept").item()) == ([3, 5, 7, 9], 3)
+
+
+def test_a_clock_under_another_name():
+    with pytest.raises(fx.CompileError, match="clock"):
+        strict(lambda x: x + ticks())(value(1))
+
+
+def test_an_array_that_numpy_and_kernels_both_write():
+    scratch = np.zeros(1, np.float32)
+
+    def f(x):
+        scratch[:] = 0
+        total = fx.asarray(scratch)
+        total += x
+        return total * 1
+
+    f = fx.compile(f)
+    with pytest.warns(fx.CompileWarning, match="writes to the NumPy array scratch"):
+        assert [f(value(1)).item() for _ in range(3)] == [1, 1, 1]
+
+
+def test_a_result_over_a_new_array_is_fresh():
+    f = fx.compile(lambda: fx.asarray(np.ones(1)))
+    with pytest.warns(fx.CompileWarning, match="over a NumPy array"):
+        assert [f().__iadd__(1).item() for _ in range(3)] == [2, 2, 2]
+
+
+def test_containers_of_arrays_are_still_the_caller_s():
+    def f(state, log):
+        state["count"] += 1
+        log.append(state["count"])
+
+    f, data = fx.compile(f), np.ones(2)
+    state, log = {"data": data, "count": 0}, [data]
+    with pytest.warns(fx.CompileWarning, match="changes Python state"):
+        f(state, log), f(state, log)
+    assert state["count"] == 2 and log[1:] == [1, 2]
+    assert state["data"] is log[0] is data
+
+
+def test_a_result_that_contains_itself():
+    def f(x):
+        result = [x * 2]
+        result.append(result)
+        return result
+
+    with pytest.raises(fx.CompileError, match="contains itself"):
+        strict(f)(value(1))
+
+
+def test_a_recording_that_cannot_be_kept_says_so():
+    with pytest.raises(fx.CompileError, match="cache_bytes"):
+        fx.compile(lambda x: x * 2, strict=True, cache_bytes=10)(value(1))
+
+
+def test_a_pair_of_casts_still_rounds():
+    f = strict(lambda x: x.astype(fx.float32).astype(fx.int64).cumsum())
+    assert [f(fx.tensor([2**24 + 1])).item() for _ in range(2)] == [2**24] * 2
+
+
+def in_threads(*functions):
+    threads = [threading.Thread(target=function) for function in functions]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def test_threads_never_draw_the_same_numbers():
+    def draw():
+        return fx.random.uniform(200_000, dtype=fx.float64)
+
+    f, firsts = strict(draw), []
+    fx.random.seed(0)
+    f()
+    in_threads(*[lambda g=g: firsts.extend(g()[0].item() for _ in range(30)) for g in (f, f, draw)])
+    assert len(set(firsts)) == 90 and fx.random.state()[1].item() == 91
+
+
+def test_another_thread_s_gradient_is_not_lost():
+    f, refused = strict(lambda x: x * 2), []
+    f(value(1))
+
+    def use(x):
+        with pytest.raises(RuntimeError, match="another thread"):
+            f(x)
+        refused.append(True)
+
+    fx.gradient(lambda x: in_threads(lambda: use(x)) or x * 1, value(1))
+    assert refused
