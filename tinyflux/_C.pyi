@@ -59,8 +59,6 @@ class Place:
     """The axes from outermost to innermost in memory."""
     _span: tuple[int, int]
     """The range of offsets that covers the view."""
-    _key: tuple[int, int, _Shape, _Shape, int, int]
-    """The id, offset, shape, strides and span together."""
     _is_float: bool
     _is_row_major: bool
     _covers_storage: bool
@@ -211,6 +209,25 @@ class Guards:
     def values(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
         """Every value that the checks reach, up to the first that fails."""
 
+class Accesses:
+    """When the steps of a recording touch each buffer, and where."""
+
+    def count(self, buffer: int, /) -> int: ...
+    def times(self, buffer: int, /) -> list[int]: ...
+    def span(self, buffer: int, /) -> tuple[int, int]: ...
+    def lifetimes(self) -> dict[int, tuple[int, int]]:
+        """The first and the last time for each buffer."""
+    def touches(self, view: object, after: int, until: int, /) -> bool:
+        """Whether any in `(after, until]` may overlap `view`. A host step may touch anything."""
+
+def index_accesses(steps: Sequence[object], letters: str, /) -> Accesses:
+    """Those of the operands whose access is one of `letters`."""
+
+def as_views(operands: Sequence[object], view_type: type, /) -> tuple[Any, ...]:
+    """The operands, with a recording's `View` for each tensor."""
+
+_Homes: TypeAlias = dict[int, tuple[int, int, np.dtype[Any], str]]
+
 class Replay:
     """A recording, ready to run. csrc/bindings/replay.cpp describes the parts."""
 
@@ -219,9 +236,12 @@ class Replay:
     def add_fixed(self, storage: Storage, written: bool) -> int: ...
     def add_fresh(self, size: int, dtype: np.dtype[Any], device: str) -> int: ...
     def add_arena(self, size: int, device: str) -> int: ...
-    def add_launch(self, kernel: Kernel, device: str, operands: Sequence[object]) -> None: ...
-    def add_host_step(self, function: Callable[..., object], views: Sequence[object]) -> None: ...
-    def add_result(self, view_or_register: object) -> None: ...
+    def add_launch(self, kernel: Kernel, operands: Sequence[object], homes: _Homes) -> None: ...
+    def add_host_step(
+        self, function: Callable[..., object], views: Sequence[object], homes: _Homes
+    ) -> None: ...
+    def add_guarded_result(self, register: int) -> None: ...
+    def add_result(self, view: object, readonly: bool, homes: _Homes) -> None: ...
     def run(self, args: tuple[Any, ...], options: dict[str, Any], /) -> list[Any] | None:
         """The results, or None, with nothing done, if a guard fails."""
 

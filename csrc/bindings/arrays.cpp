@@ -56,12 +56,6 @@ int64_t checked_size(const Dims& shape) {
   return shape.product();
 }
 
-py::object key_of(const PlaceObject& self) {
-  Span span = self.span();
-  return py::make_tuple(borrow(self.id), self.offset, to_tuple(self.layout.shape),
-                        to_tuple(self.layout.strides), span.begin, span.end);
-}
-
 Dims to_permutation(PyObject* object, int ndim) {
   Dims axes = to_dims(object);
   uint64_t seen = 0;
@@ -194,7 +188,6 @@ void bind_place(py::module_& module) {
           "dtype", [](Self s) { return dtype_object(s.layout.dtype); }, "The element type."),
       property<PlaceObject>(
           "device", [](Self s) { return device_object(*s.device); }, "Where the elements are."),
-      property<PlaceObject>("_key", [](Self s) { return key_of(s); }),
       property<PlaceObject>("_strides", [](Self s) { return to_tuple(s.layout.strides); }),
       property<PlaceObject>("_order", [](Self s) { return to_tuple(s.layout.order()); }),
       property<PlaceObject>("_is_float",

@@ -1,13 +1,13 @@
 // A compiled call: checks its guards, finds or allocates its memory, and runs its launches.
 //
-// Memory comes in numbered slots. A view is given as (slot, offset in bytes, dtype, shape,
-// strides).
+// Memory comes in numbered slots. `homes` gives each of the recording's buffers as (slot, start in
+// bytes, dtype, device).
 #include <bit>
-#include <deque>
 #include <optional>
 
 #include "bindings/guards.h"
 #include "bindings/launch.h"
+#include "bindings/recording.h"
 #include "core/thread_pool.h"
 
 namespace tinyflux::bindings {
@@ -32,17 +32,20 @@ struct Slot {
 };
 
 struct View {
-  explicit View(py::handle description) {
-    auto parts = py::reinterpret_borrow<py::tuple>(description);
-    auto part = [&](int i) { return PyTuple_GetItem(parts.ptr(), i); };
-    if (parts.size() < 5) throw py::value_error("a view has five parts");
-    address = {to_integer(part(0)), to_integer(part(1))};
-    layout = {to_dtype(part(2)), to_dims(part(3)), to_dims(part(4))};
-    readonly = parts.size() > 5 && part(5) == Py_True;
+  View(py::handle description, const py::dict& homes, bool readonly = false) : readonly(readonly) {
+    RecordedView view(description);
+    py::object entry = homes[view.buffer()];
+    Arguments home = items_of(entry);
+    if (home.size() != 4) throw py::value_error("a home has four parts");
+    layout = view.layout(to_dtype(home[2]));
+    address = {to_integer(home[0]),
+               to_integer(home[1]) + view.offset() * int64_t(itemsize(layout.dtype))};
+    device = &to_device(home[3]);
   }
 
   Sequence::Address address;
   Layout layout;
+  Device* device;
   bool readonly;
 };
 
@@ -94,18 +97,20 @@ class Replay {
     return add({.kind = Slot::Kind::Arena, .size = bytes, .device = &home});
   }
 
-  void add_launch(py::handle kernel, py::handle device_name, py::sequence operands) {
-    Device& device = to_device(device_name.ptr());
-    Segment& segment = segment_for(device);
+  void add_launch(py::handle kernel, py::handle given, const py::dict& homes) {
+    Arguments operands = items_of(given);
     Sequence::Step step;
-    std::deque<View> views;
+    step.operands.reserve(operands.size());
+    std::vector<View> views;
+    views.reserve(operands.size());  // so that `refs` can point into it
     std::vector<OperandRef> refs;
+    int64_t elements = 0;
     for (py::handle operand : operands) {
       if (PyTuple_Check(operand.ptr())) {
-        const View& view = views.emplace_back(operand);
+        const View& view = views.emplace_back(operand, homes);
         refs.push_back({&view.layout, Operand::Kind::Array});
         step.operands.push_back(view.address);
-        segment.elements += view.layout.size();
+        elements += view.layout.size();
         continue;
       }
       Argument argument(operand.ptr());
@@ -117,6 +122,9 @@ class Replay {
         numbers_.push_back(std::bit_cast<int64_t>(argument.number));
       }
     }
+    Device& device = *views.at(0).device;
+    Segment& segment = segment_for(device);
+    segment.elements += elements;
     Launcher& launcher = to_kernel(kernel.ptr()).launcher;
     if (!(step.plan = launcher.plan(device, refs))) {
       throw std::logic_error(launcher.name + " declined a launch that was recorded");
@@ -129,16 +137,15 @@ class Replay {
     elements_ = std::max(elements_, segment.elements);
   }
 
-  void add_host_step(py::object function, py::sequence views) {
+  void add_host_step(py::object function, py::sequence views, const py::dict& homes) {
     Segment& segment = segments_.emplace_back();
     segment.function = function;
-    for (py::handle view : views) segment.views.emplace_back(view);
+    for (py::handle view : views) segment.views.emplace_back(view, homes);
   }
 
-  void add_result(py::handle result) {
-    bool is_view = PyTuple_Check(result.ptr());
-    results_.emplace_back(is_view ? std::optional(View(result)) : std::nullopt,
-                          is_view ? 0 : result.cast<size_t>());
+  void add_guarded_result(size_t source) { results_.emplace_back(std::nullopt, source); }
+  void add_result(py::handle view, bool readonly, const py::dict& homes) {
+    results_.emplace_back(View(view, homes, readonly), 0);
   }
 
   py::object run(py::handle args, py::handle options) {
@@ -251,6 +258,7 @@ class Replay {
 }  // namespace
 
 void bind_replay(py::module_& module) {
+  bind_recording(module);
   py::class_<Replay>(module, "Replay", collectable<Replay>())
       .def(py::init<py::object>())
       .def("add_input", &Replay::add_input)
@@ -259,6 +267,7 @@ void bind_replay(py::module_& module) {
       .def("add_arena", &Replay::add_arena)
       .def("add_launch", &Replay::add_launch)
       .def("add_host_step", &Replay::add_host_step)
+      .def("add_guarded_result", &Replay::add_guarded_result)
       .def("add_result", &Replay::add_result)
       .def("run", py::overload_cast<py::handle, py::handle>(&Replay::run));
 }

@@ -25,7 +25,8 @@ bool is_node(py::handle x) { return PyObject_TypeCheck(x.ptr(), trees.node); }
 bool is_inert(PyObject* x, size_t depth = 0) {
   if (!PyTuple_CheckExact(x)) return !as_array(x) && is_atom(x);
   return depth < kDeepest &&
-         std::ranges::all_of(items_of(x), [&](PyObject* item) { return is_inert(item, depth + 1); });
+         std::ranges::all_of(
+             items_of(x), [&](PyObject* item) { return is_inert(item, depth + 1); });
 }
 
 py::object unwrapped(py::handle tree) {

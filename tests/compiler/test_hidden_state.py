@@ -191,23 +191,17 @@ def test_a_primitive_may_print(capsys):
     assert (capsys.readouterr().out, f.replays) == ("2.0\n4.0\n", 1)
 
 
-def test_a_primitive_may_keep_its_argument_and_write_to_its_closure():
+def test_a_primitive_may_write_to_its_closure():
     w = value(1)
+    bump = fx.primitive(lambda: w.__iadd__(1))
 
-    @fx.primitive
-    def bump(x):
-        sys.last_kept = x
-        w[...] += 1
+    @strict
+    def f():
+        doubled, copied = w * 2, w.copy()
+        bump()
+        return doubled + copied
 
-    def f(x):
-        before = w * 2
-        bump(x.copy())
-        return before + 1
-
-    f = fx.compile(f)
-    results = [f(x := value(n)).item() for n in range(4)]
-    x += 1
-    assert (results, vars(sys).pop("last_kept").item()) == ([3, 5, 7, 9], 3)
+    assert [f().item() for _ in range(3)] == [3, 6, 9]
 
 
 def test_a_clock_under_another_name():

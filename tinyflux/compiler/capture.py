@@ -1,6 +1,7 @@
 """Runs a call once under the recorder, and makes what later calls like it can use."""
 
 import dataclasses
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,17 @@ class Capture:
 
 def capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
     """The result of `call()`, which runs eagerly, and a capture of it."""
+    # A recording is many small objects and no cycles. Searching those would double the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _capture(call, snapshot)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
     state = HostState(snapshot)
     # While these live, the call's own tensors over the same arrays have the same storages.
     shared = {

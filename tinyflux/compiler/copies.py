@@ -5,13 +5,13 @@ Only copies between equal layouts go, so every other launch keeps its plan, and 
 
 import bisect
 
-from tinyflux.compiler.recording import Origin, Recording, Step, View, index_accesses
+from tinyflux.compiler.recording import READS, WRITES, Recording, Step, View, new
 from tinyflux.core.dtypes import widened
 
 
 def drop_copies(recording: Recording) -> None:
-    steps, buffers = recording.steps, recording.buffers
-    reads, writes = index_accesses(steps)
+    steps, temporaries = recording.steps, recording.temporaries()
+    reads, writes = recording.accesses(READS), recording.accesses(WRITES)
     failures = [time for time, step in enumerate(steps) if recording.can_fail(step)]
     homes: dict[int, tuple[int, int]] = {}
     """For a temporary that is gone, the buffer and the offset where it now lies."""
@@ -24,25 +24,23 @@ def drop_copies(recording: Recording) -> None:
     dropped = set()
 
     def is_free(x: View) -> bool:
-        buffer = buffers[x.buffer]
-        once = len(writes[x.buffer].times) == 1
         return (
-            buffer.origin is Origin.TEMPORARY
-            and once
-            and x.buffer not in hosts
-            and buffer.is_covered_by(x)
+            (key := x.buffer) in temporaries
+            and key not in hosts
+            and writes.count(key) == 1
+            and temporaries[key].is_covered_by(x)
         )
 
     def can_read_in_place(source: View, target: View, time: int) -> bool:
         """Whether those who read the copy could read its source instead."""
-        last_read = reads[target.buffer].times[-1:]
+        last_read = reads.times(target.buffer)[-1:]
         if not last_read or source.buffer in early:
             return False
-        return not writes[source.buffer].touches(source, time, last_read[0])
+        return not writes.touches(source, time, last_read[0])
 
     def can_write_in_place(source: View, target: View, time: int) -> bool:
         """Whether what makes the source could write to the copy instead."""
-        made, last_read = writes[source.buffer].times[0], reads[source.buffer].times[-1]
+        made, last_read = writes.times(source.buffer)[0], reads.times(source.buffer)[-1]
         key = target.buffer
         if (
             key in late
@@ -53,13 +51,13 @@ def drop_copies(recording: Recording) -> None:
         begin, end, until = early.get(key, (0, 0, -1))
         return not (
             (made <= until and begin < target.end and target.begin < end)
-            or reads[key].touches(target, made - 1, time)
-            or writes[key].touches(target, made - 1, time - 1)
-            or writes[key].touches(target, time, last_read)
+            or reads.touches(target, made - 1, time)
+            or writes.touches(target, made - 1, time - 1)
+            or writes.touches(target, time, last_read)
         )
 
     for time, step in enumerate(steps):
-        if not _is_plain_copy(step, recording):
+        if step.kernel.access != "we" or not _is_plain_copy(step, recording):
             continue
         target, source = step.operands
         if source.buffer in homes or target.buffer in homes or source.buffer == target.buffer:
@@ -70,7 +68,7 @@ def drop_copies(recording: Recording) -> None:
         elif is_free(source) and can_write_in_place(source, target, time):
             guest, host = source, target
             begin, end, until = early.get(target.buffer, (target.begin, target.end, 0))
-            until = max(until, reads[source.buffer].times[-1])
+            until = max(until, reads.times(source.buffer)[-1])
             early[target.buffer] = min(begin, target.begin), max(end, target.end), until
         else:
             continue
@@ -79,13 +77,11 @@ def drop_copies(recording: Recording) -> None:
         dropped.add(time)
 
     def relocated(step: Step) -> Step:
-        if not any(type(x) is View and x.buffer in homes for x in step.operands):
-            return step
         operands = [
             x.moved(*homes[x.buffer]) if type(x) is View and x.buffer in homes else x
             for x in step.operands
         ]
-        return Step(step.kernel, tuple(operands))
+        return new(Step, (step.kernel, tuple(operands)))
 
     if dropped:
         recording.steps = [
@@ -95,7 +91,7 @@ def drop_copies(recording: Recording) -> None:
 
 def _is_plain_copy(step: Step, recording: Recording) -> bool:
     program = step.kernel.program
-    if program is None or step.kernel.access != "we" or program.results[0].operator != "input":
+    if program is None or program.results[0].operator != "input":
         return False
     target, source = step.operands
     dtype = recording.buffers[target.buffer].dtype

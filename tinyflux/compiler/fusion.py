@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from tinyflux import _C
-from tinyflux.compiler.recording import Accesses, Origin, Recording, Step, View, index_accesses
+from tinyflux.compiler.recording import READS, WRITES, Recording, Step, View, new
 from tinyflux.core import dtypes
 from tinyflux.core.dtypes import DType
 from tinyflux.core.program import REDUCTIONS, Expr, Program, inputs, subexpressions, substitute
@@ -22,24 +22,28 @@ _MOST_REPEATS = 4
 
 def fuse_maps(recording: Recording) -> None:
     steps: list[Any] = recording.steps
-    reads, writes = index_accesses(steps)
-    for time in range(len(steps)):
-        kernel, operands = producer = steps[time]
+    reads, writes = recording.accesses(READS), recording.accesses(WRITES)
+    temporaries = recording.temporaries()
+    for time, producer in enumerate(steps):  # It sees the steps that earlier rounds replace.
+        kernel, operands = producer
         if kernel.name != "map" or len(kernel.program.results) != 1:
             continue
         out = operands[0]
-        buffer = recording.buffers[out.buffer]
-        if buffer.origin is not Origin.TEMPORARY or len(writes[out.buffer].times) != 1:
+        if writes.count(out.buffer) != 1 or (buffer := temporaries.get(out.buffer)) is None:
             continue
-        readers = set(reads[out.buffer].times)
-        if not readers or min(readers) <= time or not buffer.is_covered_by(out):
+        times = reads.times(out.buffer)
+        if not times or times[0] <= time:
             continue
-        if len(readers) > 1 and not (len(readers) <= _MOST_REPEATS and _expands(producer)):
+        if times[0] != times[-1] and not (len(set(times)) <= _MOST_REPEATS and _expands(producer)):
+            continue
+        if _any_is_written(operands[1:], time, times[-1] - 1, writes):
+            continue
+        if not buffer.is_covered_by(out):
             continue
         fused = {}
-        for reader in readers:
+        for reader in set(times):
             fused[reader] = step = _inline(producer, steps[reader], buffer.dtype)
-            if step is None or _inputs_change(operands[1:], step, time, reader, writes):
+            if step is None or _overwrites_an_input(step):
                 break
         else:
             for reader, step in fused.items():
@@ -49,21 +53,27 @@ def fuse_maps(recording: Recording) -> None:
 
 
 def _distinct_elements(x: View) -> int:
+    if all(x.strides):
+        return x.size
     return math.prod([n for n, stride in zip(x.shape, x.strides, strict=True) if stride])
 
 
 def _expands(step: Step) -> bool:
-    out, *sources = step.operands
-    return all(2 * _distinct_elements(x) <= out.size for x in sources if type(x) is View)
+    size = step.operands[0].size
+    for x in step.operands[1:]:
+        if type(x) is View and 2 * _distinct_elements(x) > size:
+            return False
+    return True
 
 
-def _inputs_change(
-    sources: tuple[Any, ...], fused: Step, time: int, reader: int, writes: dict[int, Accesses]
-) -> bool:
-    for x in sources:
-        if type(x) is View and x.buffer in writes and writes[x.buffer].touches(x, time, reader - 1):
-            return True
-    # A map may overwrite an input only element for element, and a reduction not at all.
+def _any_is_written(sources: tuple[Any, ...], after: int, until: int, writes: _C.Accesses) -> bool:
+    return after < until and any(
+        [writes.touches(x, after, until) for x in sources if type(x) is View]
+    )
+
+
+def _overwrites_an_input(fused: Step) -> bool:
+    """A map may do that only element for element, and a reduction not at all."""
     count = len(fused.kernel.program.results)
     for out in fused.operands[:count]:
         for x in fused.operands[count:]:
@@ -103,7 +113,7 @@ def _inline(producer: Step, consumer: Step, dtype: DType) -> Step | None:
         else:
             return None
     kernel = _fused_kernel(producer.kernel, consumer.kernel, tuple(wiring), len(operands), dtype)
-    return None if kernel is None else Step(kernel, (*consumer.operands[:count], *operands))
+    return None if kernel is None else new(Step, (kernel, (*consumer.operands[:count], *operands)))
 
 
 def _sources_as_seen(producer: Step, seen: View, consumer: Step) -> list[Any] | None:
@@ -179,11 +189,13 @@ def _fused_kernel(
     value = _as_stored(inner.results[0], inner.compute, dtype)
     if value is None or arity + len(outer.results) > _MOST_OPERANDS:
         return None
-    new = inputs(arity)
+    fresh = inputs(arity)
     replacements = {
-        old: new[wire]
+        old: fresh[wire]
         if isinstance(wire, int)
-        else substitute(value, dict(zip(inputs(inner.arity), [new[i] for i in wire], strict=True)))
+        else substitute(
+            value, dict(zip(inputs(inner.arity), [fresh[i] for i in wire], strict=True))
+        )
         for old, wire in zip(inputs(outer.arity), wiring, strict=True)
     }
     results = tuple(substitute(result, replacements) for result in outer.results)

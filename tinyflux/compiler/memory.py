@@ -3,7 +3,7 @@
 import bisect
 from typing import NamedTuple
 
-from tinyflux.compiler.recording import Origin, Recording, View
+from tinyflux.compiler.recording import ANY, Recording, View
 
 
 class MemoryPlan(NamedTuple):
@@ -53,28 +53,22 @@ _SEARCHED = 64  # gaps, which keeps a long recording linear
 
 
 def plan_memory(recording: Recording) -> MemoryPlan:
-    buffers = recording.buffers
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
-    seen_by_python = set()
-    for time, step in enumerate(recording.steps):
-        for x in step.operands:
-            if type(x) is View:
-                last[x.buffer] = time
-                first.setdefault(x.buffer, time)
+    buffers = recording.temporaries()
+    for step in recording.steps:
         if step.is_host:
-            seen_by_python.update(x.buffer for x in step.operands if type(x) is View)
+            for key in {x.buffer for x in step.operands if type(x) is View} & buffers.keys():
+                del buffers[key]
 
     # A step's outputs are placed before its inputs are freed, so that the two never overlap.
     events = [
         event
-        for key in first
-        if buffers[key].origin is Origin.TEMPORARY and key not in seen_by_python
-        for event in ((first[key], False, key), (last[key], True, key))
+        for key, (first, last) in recording.accesses(ANY).lifetimes().items()
+        if key in buffers
+        for event in ((first, False, key), (last, True, key))
     ]
     arenas = {
         device: _Arena(64 if device == "cpu" else 256)
-        for device in {b.device for b in buffers.values()}
+        for device in {b.device for b in recording.buffers.values()}
     }
     offsets: dict[int, int] = {}
     for _, frees, key in sorted(events):

@@ -6,14 +6,21 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from tinyflux import _C
-from tinyflux.compiler.recording import Buffer, HostFunction, Origin, Recording, Step, View
+from tinyflux.compiler.recording import (
+    WRITES,
+    Buffer,
+    HostFunction,
+    Origin,
+    Recording,
+    Step,
+    View,
+    new,
+)
 from tinyflux.core.callers import user_line
 from tinyflux.core.dtypes import uint8
 from tinyflux.core.launch import copy_kernel, duplicate
 from tinyflux.core.observers import Observer, observed_by
 from tinyflux.core.tensor import Tensor
-
-_new = tuple.__new__  # Twice as quick as a named tuple's constructor.
 
 
 class Unrepeatable(Exception):
@@ -35,9 +42,17 @@ class Recorder(Observer):
         self.obstacle = self.obstacle or f"{what}, at {user_line()}"
 
     def launched(
-        self, kernel: _C.Kernel, operands: tuple[Any, ...], variant: str, seconds: float
+        self, kernel: Any, operands: tuple[Any, ...], variant: str, seconds: float
     ) -> None:
-        self._add(kernel, operands)
+        if self.obstacle:
+            return
+        known, views = self.recording.buffers, _C.as_views(operands, View)
+        for i, view in enumerate(views):
+            if type(view) is View and view.buffer not in known and not self._admit(operands[i]):
+                if kernel.access[i] in WRITES:
+                    self.refuse("it writes to a NumPy array that it made; make that a tensor")
+                views = (*views[:i], self._constant(operands[i]), *views[i + 1 :])
+        self.recording.steps.append(new(Step, (kernel, views)))
 
     def host_step(
         self,
@@ -48,23 +63,22 @@ class Recorder(Observer):
         seconds: float,
     ) -> None:
         self.host_functions += [function, *(x for x in inputs if type(x) is not Tensor)]
-        self._add(
-            HostFunction(name, "w" * len(outputs) + "r" * len(inputs), function),
-            (*outputs, *inputs),
-        )
+        kernel = HostFunction(name, "w" * len(outputs) + "r" * len(inputs), function)
+        self.launched(kernel, (*outputs, *inputs), "", seconds)
 
     def read(self, tensor: Tensor) -> None:
         self.refuse("it reads a tensor's value, or makes a shape that depends on one")
 
     def uploaded(self, tensor: Tensor) -> None:
         # The call may go on to change it, so each replay starts from a copy.
-        target, source = self._first_use(tensor, "w"), self._constant(tensor)
-        self.recording.steps.append(Step(copy_kernel(tensor.dtype), (target, source)))
+        self._admit(tensor)
+        operands = _view_of(tensor), self._constant(tensor)
+        self.recording.steps.append(Step(copy_kernel(tensor.dtype), operands))
 
     def view_of_result(self, x: Tensor) -> View:
-        if x._id not in self.recording.buffers and self._is_new_host_memory(x):
+        if x._id not in self.recording.buffers and not self._admit(x):
             raise Unrepeatable("it returns a tensor over a NumPy array that it made; use fx.tensor")
-        view = _new(View, x._key) if x._id in self.recording.buffers else self._first_use(x, "w")
+        view = _view_of(x)
         if (buffer := self.recording.buffers[view.buffer]).origin is Origin.TEMPORARY:
             buffer.origin = Origin.RESULT
         return view
@@ -72,46 +86,32 @@ class Recorder(Observer):
     def left_tensors_behind(self) -> bool:
         """Whether something made by the call outlives it, other than by being returned."""
         buffers = self.recording.buffers
-        alive = [ref for key, ref in self._made.items() if buffers[key].origin is Origin.TEMPORARY]
+        alive = [
+            ref
+            for key, ref in self._made.items()
+            if ref() is not None and buffers[key].origin is Origin.TEMPORARY
+        ]
         for generation in range(3):
             if not (alive := [ref for ref in alive if ref() is not None]):
                 return False
             gc.collect(generation)
         return any(ref() is not None for ref in alive)
 
-    def _add(self, kernel: Any, operands: Sequence[Any]) -> None:
-        if self.obstacle:
-            return
-        known = self.recording.buffers
-        views = [
-            x
-            if type(x) is not Tensor
-            else _new(View, x._key)
-            if x._id in known
-            else self._first_use(x, letter)
-            for letter, x in zip(kernel.access, operands, strict=True)
-        ]
-        self.recording.steps.append(_new(Step, (kernel, tuple(views))))
+    def _admit(self, x: Tensor) -> bool:
+        """Gives `x` a buffer, unless it lies in a NumPy array that the call made.
 
-    def _first_use(self, x: Tensor, access: str) -> View:
+        NumPy may change such an array between launches, so each use takes its own copy.
+        """
         key, storage = x._id, x._storage
-        buffer = Buffer(Origin.OUTSIDE, storage.size, x.dtype, x.device)
         if key < self._first_id or key in self._guarded:
-            buffer.storage = storage
-        elif storage.owner is not None:
-            # NumPy may change this array between launches, so each use takes its own copy.
-            if access in "was":
-                self.refuse("it writes to a NumPy array that it made; make that a tensor")
-            return self._constant(x)
-        else:
-            buffer.origin = Origin.TEMPORARY
+            buffer = Buffer(Origin.OUTSIDE, storage.size, x.dtype, x.device, storage)
+        elif storage.owner is None:
+            buffer = Buffer(Origin.TEMPORARY, storage.size, x.dtype, x.device)
             self._made[key] = weakref.ref(storage)
+        else:
+            return False
         self.recording.buffers[key] = buffer
-        return _new(View, x._key)
-
-    def _is_new_host_memory(self, x: Tensor) -> bool:
-        is_new = x._id >= self._first_id and x._id not in self._guarded
-        return is_new and x._storage.owner is not None
+        return True
 
     def _constant(self, x: Tensor) -> View:
         """A copy of `x` with the same strides, for which the same plans serve."""
@@ -122,4 +122,9 @@ class Recorder(Observer):
         self.recording.buffers[storage.id] = Buffer(
             Origin.CONSTANT, storage.size, x.dtype, x.device, storage
         )
-        return View(*x._key).moved(storage.id, -begin)
+        return _view_of(x).moved(storage.id, -begin)
+
+
+def _view_of(x: Tensor) -> View:
+    view: View = _C.as_views((x,), View)[0]
+    return view

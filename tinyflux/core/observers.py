@@ -50,7 +50,8 @@ def _launched(*event: Any) -> None:
 def observed_by(*observers: Observer) -> Iterator[None]:
     """Makes exactly these the calling thread's observers."""
     before, watching.observers = watching.observers, observers
-    hook = _C.swap_observer(_launched if observers else None)
+    notify = observers[0].launched if len(observers) == 1 else _launched
+    hook = _C.swap_observer(notify if observers else None)
     try:
         yield
     finally:
