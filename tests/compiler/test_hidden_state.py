@@ -51,7 +51,7 @@ class Pair(collections.namedtuple("Pair", "a b")):
 
 
 def imports(x):
-    import settings
+    import settings  # noqa: PLC0415
 
     return x * settings.k
 

@@ -158,7 +158,8 @@ def _optimised(
 
     draws = any(kernel.name == "random" for kernel in {step[0] for step in recording.steps})
     if draws:
-        snapshot.add_check("holds", 0, lambda _, stream=random.stream(): random.stream() == stream)
+        stream = random.stream()
+        snapshot.add_check("holds", 0, lambda _: random.stream() == stream)
     result = dataclasses.replace(_base(snapshot), draws=draws)
     result.replay = lower(recording, plan, result.guards, snapshot, results)
     result.build = results.build

@@ -76,7 +76,7 @@ class Contents:
 
 @contextlib.contextmanager
 def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterator[None]:
-    """Has `refuse` told of any use of a clock, a file or the system's entropy, and of any iterator."""
+    """Tells `refuse` of any use of a clock, a file or the system's entropy, and any iterator."""
     if snapshot.iterators:
         refuse(f"it can advance the iterator {snapshot.iterators[0]}")
     if snapshot.names.isdisjoint(_SUSPECTS):

@@ -68,7 +68,7 @@ def _expands(step: Step) -> bool:
 
 def _any_is_written(sources: tuple[Any, ...], after: int, until: int, writes: _C.Accesses) -> bool:
     return after < until and any(
-        [writes.touches(x, after, until) for x in sources if type(x) is View]
+        writes.touches(x, after, until) for x in sources if type(x) is View
     )
 
 
@@ -184,7 +184,7 @@ def _fused_kernel(
     arity: int,
     dtype: DType,
 ) -> _C.Kernel | None:
-    """`wiring` has, for each of the consumer's inputs, its new position or those of the producer's."""
+    """`wiring` has, for each input of the consumer, its new position or the producer's ones."""
     inner, outer = producer.program, consumer.program
     value = _as_stored(inner.results[0], inner.compute, dtype)
     if value is None or arity + len(outer.results) > _MOST_OPERANDS:

@@ -39,7 +39,7 @@ class Results:
         self._positions: dict[int, int] = {}
         self._ancestors: set[int] = set()
         self.parts: list[int | tuple[View, bool]] = []
-        """What a replay must supply: a guarded value, by register, or a view and if it is read-only."""
+        """What a replay must supply: a value's register, or a view and its read-only flag."""
         self.build = self._builder(value)
         """Makes the result from those."""
 
