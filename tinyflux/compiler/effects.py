@@ -40,6 +40,7 @@ _SUSPECTS = {function.__name__ for function in _IMPURE} | {
 
 
 def _state_of(generator: Any) -> bytes:
+    state: object
     if isinstance(generator, np.random.Generator):
         state = generator.bit_generator.state
     elif hasattr(generator, "get_state"):
