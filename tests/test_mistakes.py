@@ -1,9 +1,12 @@
 """What newcomers get wrong, mostly out of PyTorch's habits. Each error says what to write."""
 
 import dataclasses
+import functools
 import inspect
 import re
+import types
 
+import numpy as np
 import pytest
 
 import tinyflux as fx
@@ -57,6 +60,12 @@ MISTAKES = {
     "fx.adjust(opt, 0.1)": "adjust(opt, lr=1e-4)",
     "fx.update(opt, model, fx.gradient(lambda m: m(x).sum(), model))": "unpack it",
     "fx.update(opt, nn.Dense(3, 5), None)": "call setup again",
+    "model.h = x; fx.update(opt, model, None)": "list it in its layer's buffers",
+    "class Mean(nn.Layer): buffers = ('mean')": "Write ('mean',)",
+    "class Slim(nn.Layer): __slots__ = ('w',)": "cannot have __slots__",
+    "fx.train(lambda m, x: m(x).sum().item(), model, [x], opt, progress=False)": ".item()",
+    "fx.train(lambda m, x, y: m(x).sum(), model, (x, y), opt)": "DataLoader((x, y)",
+    "fx.callbacks.Validate((x, y))": "DataLoader((x, y)",
     "fx.DataLoader(x, y)": "DataLoader((x, y), 32)",
     "fx.setup(optim.Adam(), fx.compile(model))": "not fx.compile of it",
     "fx.save(path, fx.compile(model))": "not fx.compile of it",
@@ -98,3 +107,47 @@ def test_a_layer_may_use_a_name_with_a_hint():
     model = Model(3)
     assert (model.half, model.parameters(), model.train()) == (3, "mine", "trained")
     assert nn.Chain(eval=abs).eval is abs
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda layer: lambda x: layer(x)[:, -1],
+        lambda layer: functools.partial(layer, lengths=None),
+        lambda layer: layer.__call__,
+        lambda layer: types.SimpleNamespace(layer=layer),
+        lambda layer: {layer},
+        fx.compile,
+    ],
+)
+def test_setup_warns_of_a_layer_that_it_cannot_reach(hide):
+    model, layer = nn.Dense(2, 2), nn.GRU(2, 2)
+    model.before = hide(layer)
+    with pytest.warns(UserWarning, match="'before' is a .* that holds a GRU"):
+        fx.setup(optim.Adam(), model)
+    fx.setup(optim.Adam(), [model, layer])
+    fx.freeze(layer)
+    fx.setup(optim.Adam(), model)
+
+
+def test_a_subclass_adds_to_the_buffers_of_its_base():
+    class Counting(nn.BatchNorm):
+        buffers = ("seen",)
+
+    layer = Counting(2)
+    layer.seen, layer.names = np.zeros(2), np.array(["a", "b"])
+    assert list(fx.parameters(layer)) == ["weight", "bias"] and "seen" in fx.state(layer)
+
+
+def test_a_copy_s_methods_use_the_copy():
+    class Model(nn.Layer):
+        def __init__(self):
+            self.gain, self.body = fx.ones(()), nn.Chain(self.scale)
+
+        def scale(self, x):
+            return self.gain * x
+
+    model = Model()
+    assert (fx.fmap(lambda p: 2 * p, model).body(3), model.body(3)) == (6, 3)
+    assert fx.f64(fx.Duplicated(model)).val.body(3).dtype == fx.float64
+    fx.check_gradients(lambda m: m.body(3), model)

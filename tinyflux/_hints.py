@@ -68,6 +68,7 @@ _FX = {
     "no_grad inference_mode": "nothing, as only fx.gradient and its like record; or stop_gradient",
     "grad autograd": _GRADIENT,
     "clamp": "fx.clip(x, min, max)",
+    "unique argwhere nan_to_num median": "np.{}, which takes tensors",
     "mm bmm": "a @ b",
     "float": "fx.float32",
     "long": "fx.int64",

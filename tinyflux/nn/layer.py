@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import numbers
 import textwrap
 from collections.abc import Callable
@@ -15,14 +16,15 @@ from tinyflux.ops.conversion import asarray, tensor
 from tinyflux.tree.identity import is_frozen
 from tinyflux.tree.mapping import parameters
 from tinyflux.tree.modes import is_training
-from tinyflux.tree.structure import Node, children
+from tinyflux.tree.structure import Node, children, is_array
 
 
 class Layer(Node):
     """Subclass this, set attributes in `__init__`, and define `__call__`.
 
     Float tensors among the attributes, at any depth, are the layer's parameters, except those
-    under the names in the class's `buffers`. Write to a buffer through `stop_gradient`.
+    under the names in the `buffers` of its class and of its bases. Write to a buffer through
+    `stop_gradient`.
 
     >>> class Affine(Layer):
     ...     def __init__(self, size):
@@ -40,11 +42,20 @@ class Layer(Node):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if vars(cls).get("__slots__"):
+            raise TypeError(
+                f"{cls.__name__}: a layer cannot have __slots__, which hide its tensors."
+            )
+        if isinstance(cls.buffers, str):
+            raise TypeError(f"{cls.__name__}: buffers is a tuple. Write ({cls.buffers!r},).")
+        if isinstance(cls.buffers, tuple | list):
+            lists = [vars(base).get("buffers", ()) for base in reversed(cls.__mro__)]
+            cls.buffers = tuple(dict.fromkeys(itertools.chain(*lists)))
         if cls.__module__.startswith("tinyflux.nn.") and "__init__" in vars(cls):
             cls.__init__ = _explaining(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, tensor(value) if isinstance(value, np.ndarray) else value)
+        super().__setattr__(name, tensor(value) if is_array(value) else value)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         hint = " Rename its forward method." if hasattr(self, "forward") else ""

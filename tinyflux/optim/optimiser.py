@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from tinyflux.optim.descent import Descent, set_rate
 from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, Step, check_rule
 from tinyflux.optim.schedules import evaluate
 from tinyflux.transforms.annotations import Duplicated
+from tinyflux.tree.hidden import hidden_layers
 from tinyflux.tree.identity import elements, is_frozen
 from tinyflux.tree.mapping import parameters
 from tinyflux.tree.structure import BUFFER, Node, Path, name_of, tensors, unwrap
@@ -94,7 +96,15 @@ def setup(rule: Rule, model: Any) -> Optimiser:
     >>> w.tolist()
     [0.5, 1.0]
     """
-    return Optimiser(rule, model)
+    opt = Optimiser(rule, model)
+    for leaf, layer in hidden_layers(model):
+        warnings.warn(
+            f"setup: {leaf.name!r} is a {type(leaf.value).__name__} that holds a "
+            f"{type(layer).__name__}, which is no part of the model, so is neither trained nor "
+            "saved. Make it an attribute of a layer, or freeze it if that is meant.",
+            stacklevel=2,
+        )
+    return opt
 
 
 def _check_parameters(found: Parameters) -> None:
@@ -211,9 +221,10 @@ def _refuse(opt: Optimiser, found: list[tuple[Path, Tensor]]) -> NoReturn:
     before = {name_of(path): f"{dtype}{list(shape)}" for path, shape, dtype in opt._known}
     now = {name_of(path): f"{p.dtype}{list(p.shape)}" for path, p in found}
     name = next((x for x in (*now, *sorted(before)) if now.get(x) != before.get(x)), "")
+    hint = "" if name in before else " If it is not to be trained, list it in its layer's buffers."
     raise ValueError(
         f"update: the parameter {name!r} is {now.get(name, 'absent')}, but at setup it was "
-        f"{before.get(name, 'absent')}. {_NO_MATCH}"
+        f"{before.get(name, 'absent')}. {_NO_MATCH}{hint}"
     )
 
 

@@ -15,7 +15,7 @@ from tinyflux.backend.extras import require
 from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import loadmodel, save
 from tinyflux.ops import random
-from tinyflux.training.run import Averages, Callback, Run, arguments, metrics_of
+from tinyflux.training.run import Averages, Callback, Run, arguments, check_batches, metrics_of
 from tinyflux.tree.conversion import cpu
 from tinyflux.tree.mapping import state
 
@@ -31,6 +31,7 @@ class Validate(Callback):
     def __init__(
         self, data: Iterable[Any], metrics: Callable[..., Any] | None = None, prefix: str = "val_"
     ) -> None:
+        check_batches("Validate", data)
         self.data, self.metrics, self.prefix = data, metrics, prefix
 
     def on_epoch(self, run: Run) -> None:

@@ -15,7 +15,7 @@ from tinyflux.ops.logic import isfinite, where
 from tinyflux.optim import Optimiser, Rule
 from tinyflux.optim.optimiser import scale_loss, setup, update
 from tinyflux.training.interrupts import uninterrupted
-from tinyflux.training.run import Averages, Callback, Run, arguments, metrics_of
+from tinyflux.training.run import Averages, Callback, Run, arguments, check_batches, metrics_of
 from tinyflux.transforms.reverse import withgradient
 from tinyflux.tree.structure import BUFFER, tensors
 
@@ -54,6 +54,7 @@ def train(
             f"train: an iterator is used up after one epoch, but got one for {epochs}. Pass a list "
             "or a DataLoader."
         )
+    check_batches("train", data)
     hooks = [x if isinstance(x, Callback) else _EachEpoch(x) for x in callbacks]
     run = Run(loss, model, data, opt if isinstance(opt, Optimiser) else setup(opt, model), epochs)
     step = compiled.compile(_step) if compile else _step
@@ -132,7 +133,10 @@ def _step(loss: Callable[..., Any], model: Any, opt: Optimiser, batch: tuple[Any
 
     def objective(model: Any) -> tuple[Any, Any]:
         result = loss(model, *batch)
-        return scale_loss(opt, result[0] if isinstance(result, tuple) else result), result
+        value = result[0] if isinstance(result, tuple) else result
+        if isinstance(value, float):
+            raise TypeError("train: the loss is a float, which has no gradient. Leave out .item().")
+        return scale_loss(opt, value), result
 
     buffers = [(x, copy(x), x._storage.version) for _, x, role in tensors(model) if role is BUFFER]
     (_, result), (grad,) = withgradient(objective, model)

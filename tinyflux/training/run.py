@@ -47,6 +47,14 @@ class Callback:
         """When training ends, for whatever reason."""
 
 
+def check_batches(caller: str, data: Any) -> None:
+    if isinstance(data, tuple) and data and all(isinstance(x, Tensor | np.ndarray) for x in data):
+        raise TypeError(
+            f"{caller} takes batches, but got a tuple of arrays. Pass DataLoader((x, y), 32), "
+            "or [(x, y)] for one batch."
+        )
+
+
 def arguments(batch: Any) -> tuple[Any, ...]:
     """What follows the model in a call of the loss."""
     return tuple(batch) if isinstance(batch, tuple | list) else (batch,)

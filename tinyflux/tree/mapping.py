@@ -1,6 +1,7 @@
 """Functions of all the tensors in a tree."""
 
 from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,21 @@ def map_distinct(function: Callable[[Leaf], Any], tree: Any) -> Any:
         if is_frozen(first) and isinstance(values[0], Tensor):
             set_frozen(values[0], True)
         results.update((leaf.path, value) for leaf, value in zip(group, values, strict=True))
-    return rebuild(tree, lambda path, value, _: results.get(path, value))
+    return _rebind(tree, rebuild(tree, lambda path, value, _: results.get(path, value)))
+
+
+def _rebind(tree: Any, copy: Any) -> Any:
+    """`copy`, whose nodes' attributes that were methods of a node of `tree` are now of its copy."""
+    old: list[tuple[Path, Node]] = []
+    new: list[tuple[Path, Node]] = []
+    if any(type(leaf.value) is MethodType for leaf in leaves(tree, old, options=True)):
+        leaves(copy, new)
+        copies = {id(a): b for (_, a), (_, b) in zip(old, new, strict=True)}
+        for node in copies.values():
+            for name, value in vars(node).items():
+                if type(value) is MethodType and id(value.__self__) in copies:
+                    vars(node)[name] = MethodType(value.__func__, copies[id(value.__self__)])
+    return copy
 
 
 def fmap(f: Callable[..., Any], *trees: Any) -> Any:
