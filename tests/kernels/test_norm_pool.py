@@ -70,6 +70,12 @@ def test_other_derivatives():
     assert fx.tree_equal(layer, twin)
 
 
+def test_a_chain_fuses_them():
+    layer, module = both(4, nn.relu, (2, 2, 0), fx.float64)
+    chain, module = nn.Chain(layer.norm, layer.pool, nn.tanh), module.append(torch.nn.Tanh())
+    assert_agrees(chain, module, channels_last(normal(2, 4, 6, 6)), "norm_pool")
+
+
 def test_threads():
     layer, _ = both(20, nn.relu, (2, 2, 0), fx.float64)
     assert_repeats_on_any_threads(layer, channels_last(normal(5, 20, 37, 41)))

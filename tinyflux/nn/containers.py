@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.nn.fusion import call_together
 from tinyflux.nn.layer import InputError, Layer, describe
 from tinyflux.ops.arithmetic import maximum
 from tinyflux.ops.conversion import asarray
@@ -83,8 +84,15 @@ class Chain(Sequence):
     """
 
     def __call__(self, x: Any) -> Any:
-        for name in self._names.split():
-            x = self._call(name, x)
+        layers, pending = vars(self), self._names.split()[::-1]
+        while pending:
+            name = pending.pop()
+            y = call_together(layers[name], layers[pending[-1]], x) if pending else None
+            if y is None:
+                x = self._call(name, x)
+            else:
+                x = y
+                pending.pop()
         return x
 
     def __getitem__(self, key: int | str | slice) -> Any:
