@@ -81,6 +81,8 @@ char* CachingAllocator::carve(Arena& arena, size_t bytes) {
     arena.remove_gap(start, room);
     if (arena.is_segment(start, room)) idle_ -= room;
   } else {
+    // No gap will do, so the process is about to grow: it need not keep them resident as well.
+    for (auto [gap, size] : arena.gaps) source_.discard(gap, size);
     room = std::max(bytes, arena.segment_bytes);
     if (!(start = source_.acquire(room)) && !(start = source_.acquire(room = bytes)))
       return nullptr;

@@ -27,6 +27,9 @@ class MemorySource {
   virtual ~MemorySource() = default;
   virtual char* acquire(size_t bytes) = 0;  // null when there is not enough
   virtual void release(char* segment, size_t bytes) = 0;
+
+  // Says that part of a segment holds nothing, for a source that can then stop backing it.
+  virtual void discard(char* start, size_t bytes) {}
 };
 
 struct MemoryStats {

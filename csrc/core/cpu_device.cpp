@@ -26,6 +26,12 @@ class Pages final : public MemorySource {
     munmap(segment, bytes);
   }
 
+  void discard(char* start, size_t bytes) override {
+    uintptr_t begin = (uintptr_t(start) + kHugePage - 1) / kHugePage * kHugePage;
+    uintptr_t end = (uintptr_t(start) + bytes) / kHugePage * kHugePage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+  }
+
  private:
   static constexpr std::align_val_t kAlignment{64};
   static constexpr size_t kHugePage = size_t{2} << 20;
