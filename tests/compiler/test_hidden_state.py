@@ -4,7 +4,9 @@ import array
 import collections
 import dataclasses
 import functools
+import logging
 import os
+import pathlib
 import sys
 import threading
 import types
@@ -162,6 +164,14 @@ def test_decorators_configs_schedules_and_loaders_record_once_a_shape():
         for batch in loader:
             step(batch, Config())
     assert step.recordings == 2 and step.replays >= 6
+
+
+def test_the_gradient_of_a_layer_that_holds_a_logger_and_a_path():
+    layer = nn.Dense(1, 1)
+    layer.log, layer.folder = logging.getLogger(__name__), pathlib.Path("runs")
+    f = strict(lambda x: fx.gradient(lambda m: m(x).sum(), layer)[0])
+    assert [f(fx.ones(1) * n).weight.item() for n in (2, 3)] == [2, 3]
+    assert f.replays == 1
 
 
 def test_a_rule_that_calls_numpy_runs_eagerly():

@@ -42,6 +42,8 @@ _VALUES = (
     np.generic,
 )
 _OPAQUE = (type(None), bool, enum.Enum, Op, logging.Logger, types.CodeType, types.GenericAlias)
+ATOMS = _VALUES + _OPAQUE
+"""The types that are not looked into."""
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _COLLECTIONS = (set, bytearray, collections.deque, array.array, MappingView)
 _MOST_CHECKS = 200_000

@@ -1,36 +1,17 @@
 """Takes apart what a recorded call returned, so that each replay can put a new one together."""
 
-import enum
 import operator
 import types
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from tinyflux.compiler.guards import Snapshot
+from tinyflux.compiler.guards import ATOMS, Snapshot
 from tinyflux.compiler.recorder import Recorder, Unrepeatable
 from tinyflux.compiler.recording import View
-from tinyflux.core.op import Op
 from tinyflux.core.tensor import Tensor
 from tinyflux.tree.structure import Node, children, refill
 
 Builder: TypeAlias = Callable[[list[Any]], Any]
-
-_IMMUTABLE = (
-    type(None),
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    enum.Enum,
-    type,
-    Op,
-    np.dtype,
-    np.generic,
-)
 
 
 class Results:
@@ -54,7 +35,7 @@ class Results:
                     else register
                 )
             return operator.itemgetter(self._positions[id(value)])
-        if isinstance(value, _IMMUTABLE) or (
+        if isinstance(value, (*ATOMS, type)) or (
             isinstance(value, types.FunctionType) and not value.__closure__
         ):
             return lambda _: value
