@@ -3,13 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: build demo test test-models lint format bench docs dist test-dist test-arm sanitize clean
+.PHONY: build demo test test-cuda gpu-check test-models lint format bench docs dist test-dist test-arm sanitize clean
 
 demo: build $(VENV)/.examples
 	$(BIN)/python examples/mnist.py $(ARGS)
 
 test: build $(VENV)/.examples $(VENV)/.test $(VENV)/.mpich
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+
+test-cuda: export TINYFLUX_CUDA = 1
+test-cuda: $(VENV)/.cuda $(VENV)/.simulator build
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/cuda $(ARGS)
+
+# A GPU machine may have no network, so this uses the Python that it is given, as it is.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 test-models: build $(VENV)/.examples $(VENV)/.test
 	TINYFLUX_TEST_HUB=1 $(BIN)/python -m pytest -q -s tests/models/test_pretrained.py $(ARGS)

@@ -1,5 +1,6 @@
 """Builds the C++ extensions, in parallel and incrementally. The metadata is in pyproject.toml."""
 
+import ctypes
 import os
 import platform
 import shlex
@@ -26,6 +27,17 @@ KERNEL_FLAGS = [
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 
+CUDA_WHEELS = [
+    "cuda-toolkit[cublas,cudart,nvrtc,cccl,crt]==13.0.2",
+    "nvidia-cudnn-cu13==9.19.0.56",
+    "nvidia-cudnn-frontend==1.23.0",
+]
+CUDA_HEADERS = [
+    "nvidia/cu13/include/cuda.h",
+    "nvidia/cudnn/include/cudnn.h",
+    "include/cudnn_frontend.h",
+]
+
 
 def sources(*folders: str) -> list[str]:
     return sorted(str(path) for name in folders for path in Path("csrc", name).rglob("*.cpp"))
@@ -40,6 +52,31 @@ def instruction_sets() -> dict[str, list[str]]:
     return {name: sets[name] for name in wanted.split(",")} if wanted else sets
 
 
+def wants_cuda() -> bool:
+    """Whether TINYFLUX_CUDA is 1, or is unset on a machine that has NVIDIA's driver."""
+    if choice := os.environ.get("TINYFLUX_CUDA"):
+        return choice != "0"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def cuda_headers() -> list[str]:
+    """Flags for the headers in NVIDIA's wheels. Call it late, once pip has installed those."""
+    flags = []
+    for header in CUDA_HEADERS:
+        found = next((path for root in sys.path if (path := Path(root, header)).exists()), None)
+        if found is None:
+            sys.exit(
+                f"error: building for CUDA needs {header}. Run pip install "
+                f"{shlex.join(CUDA_WHEELS)}, or set TINYFLUX_CUDA=0 to build for the CPU alone."
+            )
+        flags += ["-isystem", str(found.parent)]
+    return flags
+
+
 def extensions() -> list[Extension]:
     headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     core = Extension(
@@ -49,7 +86,12 @@ def extensions() -> list[Extension]:
         Extension(f"tinyflux._cpu_{name}", sources("cpu"), extra_compile_args=KERNEL_FLAGS + flags)
         for name, flags in instruction_sets().items()
     ]
-    return [core, *kernels]
+    cuda = Extension(
+        "tinyflux._cuda",
+        [*sources("cuda"), "csrc/core/allocator.cpp"],
+        extra_compile_args=["-O1", *headers],
+    )
+    return [*([cuda] if wants_cuda() else []), core, *kernels]
 
 
 def run_if_stale(command: list[str], target: Path, inputs: list[Path], log: Path) -> None:
@@ -78,6 +120,9 @@ class BuildExtensions(build_ext):
                 f"error: building tinyflux needs a C++20 compiler, but {self.cxx[0]!r} was not "
                 "found. Install g++ (12 or later) or clang++ (14 or later), or set CXX."
             )
+        for extension in self.extensions:
+            if extension.name == "tinyflux._cuda":
+                extension.extra_compile_args += cuda_headers()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [
                 [pool.submit(self.compile, extension, source) for source in extension.sources]
@@ -94,6 +139,8 @@ class BuildExtensions(build_ext):
         rule = target.with_suffix(".d")
         headers = rule.read_text().replace("\\\n", " ").split()[1:] if rule.exists() else []
         flags = [*FLAGS, *extension.extra_compile_args, *shlex.split(os.getenv("CXXFLAGS", ""))]
+        if source.endswith("dnn.cpp"):  # cuDNN's frontend takes minutes to optimise.
+            flags.append("-O0")
         command = [*self.cxx, *flags, "-MMD", "-c", source, "-o", str(target)]
         inputs = [Path(name) for name in (source, *headers)]
         run_if_stale(command, target, inputs, target.with_suffix(".command"))
@@ -107,4 +154,8 @@ class BuildExtensions(build_ext):
         run_if_stale(command, target, objects, Path(self.build_temp, f"{extension.name}.command"))
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtensions})
+# A build front end installs these. Run by hand, setuptools would try to, in a deprecated way.
+requirements = CUDA_WHEELS if wants_cuda() and "build_ext" not in sys.argv else []
+setup(
+    ext_modules=extensions(), setup_requires=requirements, cmdclass={"build_ext": BuildExtensions}
+)

@@ -2,6 +2,7 @@
 
 from tinyflux import _hints, distributed, init, losses, models, nn, optim
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
+from tinyflux.backend.cuda import allow_tf32
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
 from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
 from tinyflux.core.dtypes import (

@@ -11,18 +11,19 @@ from pathlib import Path
 import numpy as np
 
 import tinyflux
-from tinyflux.backend import cpu
+from tinyflux.backend import cpu, cuda
 from tinyflux.io import formats
 
 
 def info() -> None:
-    """Show the version, the devices and the CPU's instruction set."""
+    """Show the version, the devices, NVIDIA's libraries and the CPU's instruction set."""
     _print_table(
         [
             ("tinyflux", tinyflux.__version__),
             ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
             ("numpy", np.__version__),
             ("devices", ", ".join(tinyflux.devices())),
+            *cuda.report(),
             ("instruction set", f"{cpu.instruction_set} (of {', '.join(cpu.instruction_sets())})"),
             ("threads", str(tinyflux.get_num_threads())),
         ]

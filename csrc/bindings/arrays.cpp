@@ -131,7 +131,10 @@ py::object broadcast(ArrayObject& self, Arguments args) {
 py::object read_item(ArrayObject& self, Arguments) {
   if (self.layout.size() != 1) throw py::value_error("expected one element");
   return visit_dtype(self.layout.dtype, [&]<class T>(T value) -> py::object {
+    std::optional<py::gil_scoped_release> unlocked;
+    if (self.device != &cpu_device()) unlocked.emplace();
     self.device->download(&value, self.data(), sizeof value);
+    unlocked.reset();
     if constexpr (std::is_same_v<T, Bool>) return py::bool_(bool(value));
     if constexpr (std::is_integral_v<T>) return py::int_(int64_t(value));
     return py::float_(double(value));
@@ -147,8 +150,11 @@ py::object transfer(ArrayObject& self, Arguments args) {
       size_t(host.nbytes()) != bytes) {
     throw py::value_error("a transfer needs two row-major arrays of one size");
   }
+  std::optional<py::gil_scoped_release> unlocked;  // A GPU may keep this thread waiting.
+  if (self.device != &cpu_device()) unlocked.emplace();
   if (bytes && Uploads) self.device->upload(self.data(), host.data(), bytes);
   if (bytes && !Uploads) self.device->download(host.mutable_data(), self.data(), bytes);
+  unlocked.reset();
   return py::none();
 }
 

@@ -10,7 +10,11 @@ void bind_devices(py::module_& module) {
   add_device(cpu_device());
   module.def("add_device",
              [](const py::capsule& device) { add_device(*device.get_pointer<Device>()); });
-  module.def("synchronize", [](py::handle device) { to_device(device.ptr()).synchronize(); });
+  module.def("synchronize", [](py::handle name) {
+    Device& device = to_device(name.ptr());
+    py::gil_scoped_release unlocked;
+    device.synchronize();
+  });
   module.def("empty_cache",
              [](py::handle device) { to_device(device.ptr()).allocator().empty_cache(); });
   module.def("reset_peak",

@@ -20,15 +20,19 @@ bool CachingAllocator::Arena::is_segment(char* start, size_t bytes) const {
   return found != segments.end() && found->second == bytes;
 }
 
-CachingAllocator::CachingAllocator(MemorySource& source, size_t alignment, size_t idle_limit)
-    : source_(source), shift_(std::countr_zero(alignment)), idle_limit_(idle_limit) {}
+CachingAllocator::CachingAllocator(MemorySource& source, size_t alignment, size_t idle_limit,
+                                   bool caches)
+    : source_(source),
+      shift_(std::countr_zero(alignment)),
+      caches_(caches),
+      idle_limit_(idle_limit) {}
 
 char* CachingAllocator::allocate(size_t bytes) {
   size_t count = units(bytes), asked = bytes;
   bytes = count << shift_;
   char* block;
-  if (kSanitized) {
-    if (!(block = source_.acquire(asked))) return nullptr;
+  if (!caches_) {
+    if (!(block = source_.acquire(std::max<size_t>(asked, 1)))) return nullptr;
   } else if (count <= kSmallUnits && !recent_[count].empty()) {
     block = recent_[count].back();
     recent_[count].pop_back();
@@ -48,7 +52,7 @@ void CachingAllocator::free(char* block, size_t bytes) {
   size_t count = units(bytes);
   bytes = count << shift_;
   stats_.allocated -= bytes;
-  if (kSanitized) {
+  if (!caches_) {
     source_.release(block, bytes);
   } else if (count <= kSmallUnits && recent_[count].size() < kRecentBlocks) {
     recent_[count].push_back(block);

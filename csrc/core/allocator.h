@@ -41,7 +41,9 @@ struct MemoryStats {
 class CachingAllocator {
  public:
   // Blocks are multiples of `alignment`. Wholly free segments past `idle_limit` bytes go back.
-  CachingAllocator(MemorySource& source, size_t alignment, size_t idle_limit);
+  // Without `caches`, each block is a segment of exactly its size, as a memory checker needs.
+  CachingAllocator(MemorySource& source, size_t alignment, size_t idle_limit,
+                   bool caches = !kSanitized);
 
   char* allocate(size_t bytes);  // null when there is not enough, even with the cache emptied
   void free(char* block, size_t bytes);
@@ -73,6 +75,7 @@ class CachingAllocator {
 
   MemorySource& source_;
   int shift_;
+  bool caches_;
   size_t idle_limit_, idle_ = 0;
   Arena small_{size_t{2} << 20}, large_{size_t{64} << 20};
   std::array<std::vector<char*>, kSmallUnits + 1> recent_;

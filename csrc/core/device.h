@@ -34,6 +34,9 @@ class Device {
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Stands for the options that `prepare` heeds. Plans are cached for each value of it.
+  int64_t settings = 0;
 };
 
 Device& cpu_device();

@@ -2,16 +2,11 @@
 #pragma once
 
 #include <optional>
-#include <stdexcept>
 
+#include "core/errors.h"
 #include "core/layout.h"
 
 namespace tinyflux {
-
-inline std::out_of_range index_error(int64_t index, int64_t axis, int64_t size) {
-  return std::out_of_range("index " + std::to_string(index) + " is out of bounds for axis " +
-                           std::to_string(axis) + " with size " + std::to_string(size));
-}
 
 // Widens `shape` to take in `other`. False, leaving it unspecified, if they do not broadcast.
 inline bool broadcast_with(Dims& shape, const Dims& other) {

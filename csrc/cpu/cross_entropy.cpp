@@ -14,6 +14,7 @@
 //   reduction  0: `loss` has the labels' shape. 1: it is the sum. 2: it is the sum divided by that
 //              of weight[y] over the rows that are not ignored.
 //   ignore     no integer or one: a label whose rows have no loss and no gradient.
+#include "core/errors.h"
 #include "cpu/softmax.h"
 
 namespace tinyflux::cpu {
@@ -42,7 +43,7 @@ class CrossEntropy : public Plan {
     double total = 0;
     for (int64_t r = 0; r < rows_; ++r) {
       if (ignored(labels[r])) continue;
-      if (labels[r] < 0 || labels[r] >= classes_) reject(labels[r]);
+      if (labels[r] < 0 || labels[r] >= classes_) throw label_error(labels[r], classes_);
       total += weight ? weight[labels[r]] : 1;
     }
     return reduction_ == Reduction::Mean ? total : 1;
@@ -52,15 +53,6 @@ class CrossEntropy : public Plan {
   std::vector<int64_t> ignore_;
   int64_t classes_, rows_, batch_;
   Partition partition_;
-
- private:
-  [[noreturn]] void reject(int64_t label) const {
-    const std::string given = std::to_string(label);
-    throw std::out_of_range("cross_entropy: with " + std::to_string(classes_) +
-                            " classes a label must be from 0 to " + std::to_string(classes_ - 1) +
-                            ", but one is " + given + ". Number the classes from 0, or pass " +
-                            "ignore_index=" + given + " to leave such rows out.");
-  }
 };
 
 template <class T>

@@ -52,11 +52,6 @@ void pick(char* array, char* slices, std::span<const Position> positions) {
   }
 }
 
-Layout axes_of(const Layout& layout, int begin, int end) {
-  return {layout.dtype, Dims(layout.shape.begin() + begin, layout.shape.begin() + end),
-          Dims(layout.strides.begin() + begin, layout.strides.begin() + end)};
-}
-
 class Indexed final : public Plan {
  public:
   Indexed(const Request& request, bool scatters)

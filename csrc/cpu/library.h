@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "core/cpu_library.h"
+#include "core/operands.h"
 
 extern "C" [[gnu::visibility("default")]] tinyflux::CpuLibrary tinyflux_cpu_library;
 
@@ -23,9 +24,6 @@ static PlanPtr plan_for_float(DType dtype, const Args&... args) {
   if (dtype == DType::Float64) return std::make_unique<P<double>>(args...);
   return nullptr;
 }
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 // Calls `body(chunk, worker)` for every chunk, on at most `workers` threads, the caller included.
 //

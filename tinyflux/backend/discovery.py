@@ -1,26 +1,34 @@
 """Which devices there are, and what they hold."""
 
+import re
 from typing import NamedTuple
 
 from tinyflux import _C
 from tinyflux.backend import cpu as cpu
+from tinyflux.backend import cuda
 
 
 def devices() -> list[str]:
     """The names of the devices that tensors can be put on."""
-    return ["cpu"]
+    return ["cpu", *cuda.usable()]
 
 
 def resolve_device(device: str | None) -> str:
-    """The full name of a device, ready for use. None means the CPU."""
+    """The full name of a device, ready for use. None means the CPU, and "cuda" is "cuda:0"."""
     if device is None or device == "cpu":
         return "cpu"
-    raise ValueError(f"there is no device {device!r}; the devices are {devices()}.")
+    name = "cuda:0" if device == "cuda" else device
+    if not (isinstance(name, str) and (name in cuda.opened or re.fullmatch(r"cuda:\d+", name))):
+        raise ValueError(f"there is no device {device!r}; the devices are {devices()}.")
+    if name not in cuda.opened:
+        cuda.open_gpu(name)
+    return name
 
 
 def synchronize(device: str | None = None) -> None:
     """Waits until the work queued on `device`, or on every device in use, has finished."""
-    _C.synchronize(resolve_device(device))
+    for name in list(cuda.opened) if device is None else [resolve_device(device)]:
+        _C.synchronize(name)
 
 
 class MemoryStats(NamedTuple):

@@ -79,7 +79,7 @@ def _alias(x: Tensor, export: Export | None) -> NDArray:
 
 
 def export(x: Tensor) -> NDArray:
-    """An array over the memory of a CPU tensor."""
+    """An array over the memory of a tensor. For one on a GPU, it must never be read."""
     array = _alias(x, None if x._readonly else Export(x._storage))
     known_memory.add(x._storage)
     note_read(x)
@@ -173,10 +173,16 @@ def share(array: NDArray) -> Tensor:
     while (base := getattr(base, "base", None)) is not None:  # type: ignore[assignment]
         if isinstance(base, np.ndarray):
             root = base
+    return view_over(array, byte_bounds(root), dtype, "cpu", array)
+
+
+def view_over(
+    array: NDArray, allocation: tuple[int, int], dtype: DType, device: str, owner: object
+) -> Tensor:
+    """A tensor at the addresses of `array`, which `owner` keeps valid. It reads none of them."""
     needed, size = byte_bounds(array), dtype.itemsize
-    low, high = byte_bounds(root)
-    whole = min(low, needed[0]), max(high, needed[1])
-    storage = known_memory.storage_for(needed, whole, dtype, "cpu", array)
+    whole = min(allocation[0], needed[0]), max(allocation[1], needed[1])
+    storage = known_memory.storage_for(needed, whole, dtype, device, owner)
     offset = (array.__array_interface__["data"][0] - storage.address) // size
     strides = [stride // size for stride in array.strides]
     view = storage.view(array.shape, strides, offset)

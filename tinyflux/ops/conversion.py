@@ -7,7 +7,7 @@ import numpy as np
 
 from tinyflux import _C
 from tinyflux.backend.discovery import resolve_device
-from tinyflux.core import copying, dtypes, host
+from tinyflux.core import copying, dtypes, gpu_memory, host
 from tinyflux.core.dtypes import DTypeLike
 from tinyflux.core.op import Derivative, Op, apply, is_active, require_constant
 from tinyflux.core.tensor import Operand, Tensor, TensorLike
@@ -25,6 +25,8 @@ def tensor(data: TensorLike, dtype: DTypeLike = None, device: str | None = None)
     dtype('float32')
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if is_gpu_array(data):
+        data = gpu_memory.from_interface(data)
     if isinstance(data, Tensor):
         result = to_device(data, device or data.device)
         return astype(result, result.dtype if dtype is None else dtype, copy=result is data)
@@ -40,12 +42,14 @@ def asarray(
     device: str | None = None,
     copy: bool | None = None,
 ) -> Tensor:
-    """`data` as a tensor, sharing the memory of a tensor or a NumPy array where it can.
+    """`data` as a tensor, sharing the memory of a tensor or a NumPy or CuPy array where it can.
 
     `copy=True` always copies, and `copy=False` raises if sharing is impossible.
     """
     if type(data) is Tensor and dtype is None and device is None and not copy:
         return data
+    if is_gpu_array(data):
+        data = gpu_memory.from_interface(data)
     if not copy and isinstance(data, Tensor | np.ndarray):
         stays = device is None or resolve_device(device) == data.device
         if stays and (dtype is None or dtypes.as_dtype(dtype) == data.dtype):
@@ -94,6 +98,11 @@ def check_fits(name: str, number: int, dtype: dtypes.DType) -> None:
             f"{name}: the Python integer {number} is out of bounds for {dtype}. Convert the tensor "
             "to a wider dtype with .astype."
         )
+
+
+def is_gpu_array(data: object) -> bool:
+    """Whether it is another library's array on a GPU."""
+    return type(data) is not Tensor and hasattr(data, "__cuda_array_interface__")
 
 
 def _holds_tensors(data: Sequence[Any]) -> bool:

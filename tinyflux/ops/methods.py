@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinyflux import _C
-from tinyflux.core import host
+from tinyflux.core import gpu_memory, host
 from tinyflux.core.op import apply, require_constant
 from tinyflux.core.tensor import Shape, Tensor
 from tinyflux.ops import (
@@ -165,6 +165,7 @@ _attach(
     __array_ufunc__=dispatch.array_ufunc,
     __array_function__=dispatch.array_function,
     __array_namespace__=_namespace,
+    __cuda_array_interface__=property(gpu_memory.interface),
     __dlpack__=dlpack.to_dlpack,
     __dlpack_device__=dlpack.dlpack_device,
     __copy__=conversion.copy,

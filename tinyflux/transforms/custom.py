@@ -25,7 +25,7 @@ from tinyflux.core.op import (
     seen_from,
 )
 from tinyflux.core.tensor import Tensor
-from tinyflux.ops.conversion import tensor
+from tinyflux.ops.conversion import is_gpu_array, tensor
 from tinyflux.transforms.annotations import Const, Duplicated, constant, with_tensors
 from tinyflux.transforms.reverse import matched
 from tinyflux.tree.identity import elements
@@ -211,7 +211,8 @@ class _Call(Op):
                 returned[path] = written[id(y)]
             if isinstance(y, numbers.Real | np.bool_):
                 y = np.asarray(y)
-            return tensor(y, device=device) if is_array(y) or type(y) is Tensor else y
+            holds_numbers = is_array(y) or type(y) is Tensor or is_gpu_array(y)
+            return tensor(y, device=device) if holds_numbers else y
 
         self.result = _Layout(rebuild(value, own), outputs)
         self.result.slots.update(returned)

@@ -34,6 +34,7 @@
 //
 // Fills the int64 vector `positions` with length, length + 1, ..., for an int64 `length` with no
 // axes. Throws `invalid_argument` unless they all lie from 0 up to the attribute "capacity".
+#include "core/errors.h"
 #include "cpu/attention/scores.h"
 
 namespace tinyflux::cpu::attention {
@@ -47,10 +48,7 @@ class CachePositions final : public Plan {
   void run(const Launch& launch) const override {
     const int64_t length = *launch.get<int64_t>(1);
     if (length < 0 || length > capacity_ - count_) {
-      throw std::invalid_argument("the attention cache holds " + std::to_string(length) +
-                                  " of at most " + std::to_string(capacity_) +
-                                  " positions, and has no room for " + std::to_string(count_) +
-                                  " more. Make it with a larger max_len, or reset() it.");
+      throw capacity_error(length, count_, capacity_);
     }
     std::iota(launch.get<int64_t>(0), launch.get<int64_t>(0) + count_, length);
   }

@@ -1,6 +1,7 @@
 // What both passes of a recurrent layer share: sizes, threads, and products with the weight.
 #pragma once
 
+#include "core/errors.h"
 #include "cpu/gemm/dots.h"
 #include "cpu/lookahead.h"
 #include "cpu/math.h"
@@ -62,9 +63,7 @@ class Steps : public Plan {
   void check(const int64_t* lengths) const {
     for (int64_t n = 0; lengths && n < batch_; ++n) {
       if (lengths[n] >= 0 && lengths[n] <= steps_) continue;
-      throw std::invalid_argument("lengths must be from 0 to the " + std::to_string(steps_) +
-                                  " steps of the input, but sequence " + std::to_string(n) +
-                                  " has " + std::to_string(lengths[n]) + ".");
+      throw length_error(lengths[n], n, steps_);
     }
   }
 

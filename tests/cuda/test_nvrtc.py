@@ -1,0 +1,113 @@
+"""NVIDIA's own compiler takes every kernel, as the host code specialises it."""
+
+import re
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+import tinyflux as fx
+from tests.cuda import simulator
+from tests.cuda.compare import in_dtype, launches, needs_simulator, normal, with_gradients
+from tests.ops.entry import DTYPES, FLOATS
+from tinyflux import _C, losses, nn, optim
+from tinyflux.backend import cuda, nvrtc
+from tinyflux.core.program import Expr, Program, inputs
+
+compile_and_cache = simulator.real_compile_source
+
+
+def use_every_kernel(x):
+    image, labels = x.reshape(2, 8, 4, 2), fx.arange(2, device=x.device)
+    sequence = x.reshape(2, 8, 8)
+    layers = [
+        nn.Conv((3, 1), 8, 8, nn.relu),
+        nn.BatchNorm(8),
+        nn.MaxPool((2, 1)),
+        nn.MeanPool((1, 2)),
+    ]
+    attention = nn.MultiHeadAttention(8, nheads=1, dropout=0.1)
+    model = [nn.Chain(*layers), nn.Chain(nn.LayerNorm(8), attention, nn.LSTM(8, 8), nn.GRUv3(8, 8))]
+    model = fx.fmap(lambda p: p.to(x.device), in_dtype(model, x.dtype))
+
+    def forward(model, image, sequence):
+        logits = fx.cumprod(model[1](sequence)[:, 0], 1)[labels]
+        return model[0](image), nn.softmax(logits), losses.cross_entropy(logits, labels)
+
+    with_gradients(forward)(model, image, sequence)
+    fx.update(fx.setup(optim.Adam(), model), model, model)
+    attention = model[1][1]
+    attention(sequence, cache=attention.make_cache(2, 8))
+
+
+def use_every_operator(dtype):
+    x, operands = fx.ones(2, dtype, device="cuda:1"), inputs(3)
+    total, used = operands[0], 0
+    for name, (_, arity) in _C.OPERATORS.items():
+        expression = Expr(name, *operands[:arity])
+        try:
+            Program(name, [expression], 3, dtype).map_kernel().accepts(*[x.to("cpu")] * 4)
+        except ValueError:  # It is not defined for this dtype.
+            continue
+        total, used = Expr("add", total, expression), used + 1
+    Program("all", [total], 3, dtype).map_kernel().run(x.copy(), x, x, x)
+    return used
+
+
+def files_of(sources):
+    return {re.findall(r'#include "(.+)"', source)[-1] for source in sources}
+
+
+@needs_simulator
+def test_every_kernel_compiles_for_both_architectures():
+    """It runs in a process of its own, in which no kernel has been loaded yet."""
+    subprocess.run([sys.executable, "-m", "tests.cuda.test_nvrtc"], cwd=simulator.ROOT, check=True)
+
+
+def compile_everything():
+    simulator.install()
+    assert all(use_every_operator(dtype) > 20 for dtype in (fx.int64, fx.float32, fx.float64))
+    for dtype in DTYPES:
+        fx.ones(3, dtype, device="cuda:1").astype(fx.bool).astype(dtype)
+    generated = list(simulator.sources)
+    for dtype in FLOATS:
+        with launches() as seen:
+            use_every_kernel(normal(128, dtype=dtype).to("cuda:1"))
+        assert set(seen) == set(cuda.extension().kernel_names())
+    assert files_of(simulator.sources) == {path.name for path in nvrtc.KERNELS.glob("*.cu")}
+
+    # Other maps differ from those above only in their mix of operators and types.
+    sources = generated + [s for s in simulator.sources if files_of([s]) != {"map.cu"}]
+    for i, source in enumerate(sources):
+        for architecture in (80, 90) if "EXPRESSION" not in source else ((80, 90)[i % 2],):
+            image, remarks = nvrtc.build(source, architecture, simulator.sources[source])
+            assert image.startswith(b"\x7fELF")
+            assert not remarks, remarks
+
+
+SOURCE = '#include "threads.cuh"\nKERNEL fill(float* x) { x[thread_index()] = 1; }\n'
+
+
+def test_machine_code_is_kept_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TINYFLUX_CACHE", str(tmp_path))
+    with mock.patch.object(nvrtc, "build", wraps=nvrtc.build) as build:
+        image = compile_and_cache(SOURCE, 80, True)
+        assert (compile_and_cache(SOURCE, 80, True), build.call_count) == (image, 1)
+
+        (file,) = nvrtc.cache_folder().iterdir()
+        file.write_bytes(file.read_bytes()[:-9])
+        assert (compile_and_cache(SOURCE, 80, True), build.call_count) == (image, 2)
+        assert compile_and_cache(SOURCE, 90, True) != image
+
+        monkeypatch.setenv("TINYFLUX_CACHE", str(file))  # where no folder can be made
+        assert compile_and_cache(SOURCE, 80, True) == image
+
+
+def test_a_compile_error_shows_the_compilers_words():
+    with pytest.raises(RuntimeError, match='identifier "missing" is undefined'):
+        nvrtc.build(SOURCE.replace("1;", "missing;"), 80, True)
+
+
+if __name__ == "__main__":
+    compile_everything()

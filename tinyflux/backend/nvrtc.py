@@ -1,0 +1,97 @@
+"""Compiles CUDA sources with NVRTC, and keeps the results on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tinyflux.backend import nvidia
+from tinyflux.backend.extras import require
+
+KERNELS = Path(__file__).with_name("kernels")
+
+
+@functools.cache
+def _bindings() -> Any:
+    nvidia.load("nvrtc")
+    return require("cuda.bindings.nvrtc", "cuda", "Using a GPU")
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_bindings(), name)(*args)
+    if status:
+        raise RuntimeError(f"{name} failed with {status.name}.")
+    return results[0] if len(results) == 1 else results
+
+
+def version() -> tuple[int, ...]:
+    return tuple(_call("nvrtcVersion"))
+
+
+@functools.cache
+def _files() -> dict[bytes, bytes]:
+    paths = sorted(path for path in KERNELS.iterdir() if path.suffix in (".cu", ".cuh", ".h"))
+    return {path.name.encode(): path.read_bytes() for path in paths}
+
+
+def _read(program: Any, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def build(source: str, architecture: int, fuses: bool, *more: str) -> tuple[bytes, str]:
+    """The machine code for `source`, which may include the kernel files, and NVRTC's remarks."""
+    files = _files()
+    options = [f"-arch=sm_{architecture}", "-std=c++17", f"-fmad={str(fuses).lower()}", *more]
+    options.append("-diag-suppress=177")  # Not every specialisation uses every definition.
+    program = _call(
+        "nvrtcCreateProgram", source.encode(), b"kernel", len(files), [*files.values()], [*files]
+    )
+    try:
+        (status,) = _bindings().nvrtcCompileProgram(
+            program, len(options), [option.encode() for option in options]
+        )
+        log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise RuntimeError(f"NVRTC failed with {status.name}:\n{log}\nThe source:\n{source}")
+        return _read(program, "CUBIN"), log
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("TINYFLUX_CACHE"):
+        return Path(folder, "kernels")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "tinyflux", "kernels")
+
+
+@functools.cache
+def _fingerprint() -> bytes:
+    """Of everything besides a source that its machine code depends on."""
+    return _digest(repr((version(), _files())).encode() + Path(__file__).read_bytes())
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def compile_source(source: str, architecture: int, fuses: bool) -> bytes:
+    """`build`'s machine code. A cache that is damaged or cannot be written only costs time."""
+    key = _digest(_fingerprint() + repr((source, architecture, fuses)).encode())
+    path = cache_folder() / key.hex()
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if _digest(image := stored[32:]) == stored[:32]:
+            return image
+    image, _ = build(source, architecture, fuses)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(_digest(image) + image)
+        os.replace(file.name, path)
+    return image
