@@ -157,3 +157,15 @@ def test_a_dead_worker_raises(die, code):
 def test_bad_arguments_are_refused(args, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fx.DataLoader(*args)
+
+
+def test_a_pandas_table_gives_its_rows_by_position():
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]], index=[1, 0])
+    ((rows, column),) = fx.DataLoader((table, table[0]), 2)
+    assert (rows.tolist(), column.tolist()) == ([[1, 2], [3, 4]], [1, 3])
+
+
+def test_lists_of_python_numbers_give_float32():
+    (batch,) = fx.DataLoader([[1.5, 2], [3, 4]], 2)
+    assert batch.dtype == fx.float32 and batch.tolist() == [[1.5, 2], [3, 4]]

@@ -24,7 +24,8 @@ def map_columns(function: Callable[[Any], Any], data: Any) -> Any:
         return getattr(data, "_make", tuple)([map_columns(function, item) for item in data])
     if isinstance(data, Mapping):
         return {key: map_columns(function, item) for key, item in data.items()}
-    return function(data)
+    # Indexing a pandas table would pick columns or labels, not rows by position.
+    return function(np.asarray(data) if hasattr(data, "iloc") else data)
 
 
 def count_samples(caller: str, data: Any) -> int:
@@ -52,6 +53,7 @@ class Source:
     """The data of a loader. Being no container, it is not saved with the loader."""
 
     def __init__(self, data: Any, collate: Collate | None) -> None:
+        data = map_columns(lambda column: column, data)  # Tables become arrays once.
         self.data, self.collate = data, collate
         self.length = count_samples("DataLoader", data)
         arrays: list[bool] = []
@@ -105,6 +107,8 @@ def _collate(samples: Sequence[Any]) -> Any:
         if not all(isinstance(item, numbers.Number | list) for item in first):
             return [_collate(column) for column in zip(*samples, strict=True)]
         samples = [from_python(sample) for sample in samples]
+        if any(sample.dtype == np.float32 for sample in samples):  # Integers would widen them.
+            samples = [sample.astype(np.float32) for sample in samples]
     elif not hasattr(first, "__array__") and not hasattr(first, "__array_interface__"):
         return list(samples)
     if len(shapes := {np.shape(sample) for sample in samples}) > 1:
