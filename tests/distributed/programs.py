@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -124,6 +125,10 @@ def collectives(rank):
     }
     results["broadcast"] = distributed.broadcast(values(), root=1)
     results["number"] = distributed.all_reduce(rank)
+    results["numbers"] = (
+        distributed.all_reduce({"loss": float(rank), "seen": (1, True), "name": "a"}, "sum"),
+        distributed.broadcast({"epoch": rank, "stop": rank == 1}, root=1),
+    )
     results["gather"] = distributed.gather(str(rank))
     total = fx.compile(lambda x: distributed.all_reduce(x * (rank + 1), "sum"), strict=True)
     results["compiled"] = [total(fx.tensor(x)).item() for x in (1.0, 2.0, 3.0)]
@@ -162,11 +167,20 @@ def uneven_batch_norm(rank):
     return fx.trainmode(layer)(own), layer.running_var
 
 
+def warnings_of_training(rule):
+    data = distributed.shard(fx.DataLoader((X, Y), 3))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fx.train(loss, make_model(0), data, rule, progress=False)
+    return [str(warning.message) for warning in caught]
+
+
 def everything(folder):
     rank, parallel = distributed.rank(), distributed.DataParallel
     results = {"threads": fx.get_num_threads(), "local": distributed.local_rank()}
     for name in RULES:
         results[name, False], results[name, True] = trained(name), trained(name, compiled=True)
+    results["warnings"] = [warnings_of_training(rule) for rule in (ADAM, parallel(ADAM))]
     buckets.BUCKET_BYTES = 100
     results["small buckets"] = trained("Adam", compiled=rank == 0)
 

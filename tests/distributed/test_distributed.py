@@ -100,6 +100,9 @@ def test_collectives(ranks, engine):
             assert got["int"].item() == int(combine(counts, 0))
             assert got["flag"].item() == (op in ("sum", "max", "broadcast"))
         assert results["number"] == (size - 1) / 2
+        summed, sent = results["numbers"]
+        assert summed == {"loss": sum(range(size)), "seen": (size, size), "name": "a"}
+        assert sent["epoch"] == 1 and sent["stop"] is True
         assert results["gather"] == list("012"[:size])
         assert results["compiled"] == [counts.sum() * x for x in (1, 2, 3)]
         assert results["gradient"].item() == 2 * (own + 1) * size
@@ -174,3 +177,9 @@ def test_without_a_launcher_there_is_one_rank():
         distributed.all_reduce(x, "median")
     with pytest.raises(ValueError, match="root must be one of the 1 ranks"):
         distributed.broadcast(x, root=1)
+
+
+def test_train_warns_of_sharded_data_without_data_parallel(ranks):
+    for rank in ranks:
+        (forgotten,), remembered = rank["warnings"]
+        assert "DataParallel" in forgotten and not remembered

@@ -12,9 +12,10 @@ from tinyflux.core.tensor import Tensor
 from tinyflux.distributed.buckets import buckets, describe, packed, parts
 from tinyflux.distributed.engines import engine_for
 from tinyflux.distributed.world import Description, is_alone, world
+from tinyflux.io import scalars
 from tinyflux.ops.conversion import tensor
 from tinyflux.tree.identity import distinct, is_frozen
-from tinyflux.tree.structure import Tree, tensors
+from tinyflux.tree.structure import Leaf, Tree, leaves, tensors
 
 _OPS = ("mean", "sum", "prod", "max", "min")
 
@@ -58,18 +59,29 @@ class Collective(Op):
 
 
 def _exchange_tree(name: str, tree: Any, op: str | int, mean: bool = False) -> Any:
-    if isinstance(tree, numbers.Real):
-        exact = isinstance(tree, numbers.Integral) and not mean
-        number = tensor(tree, dtypes.int64 if exact else dtypes.float64)
-        return _exchange_tree(name, number, op, mean).item()
-    leaves = distinct(tensors(tree))
-    values = [leaf.value for leaf in leaves]
-    for leaf in leaves:
+    def boxed(number: Any) -> Tensor:
+        if isinstance(number, bool) and not mean and op != "sum":
+            return tensor(number)
+        exact = isinstance(number, numbers.Integral) and not mean
+        return tensor(number, dtypes.int64 if exact else dtypes.float64)
+
+    boxes = [
+        leaf._replace(value=boxed(leaf.value))
+        for leaf in leaves(tree)
+        if isinstance(leaf.value, numbers.Real)
+    ]
+    _exchange_leaves(name, distinct(tensors(tree)) + boxes, op, mean)
+    return scalars.restore(tree, {box.name: box.value.item() for box in boxes}) if boxes else tree
+
+
+def _exchange_leaves(name: str, found: Sequence[Leaf], op: str | int, mean: bool) -> None:
+    values = [leaf.value for leaf in found]
+    for leaf in found:
         if leaf.value._readonly:
             raise ValueError(
                 f"{name} works in place, but {leaf.name or 'the tensor'} is read-only."
             )
-    collective = Collective(name, op, describe([leaf.name for leaf in leaves], values))
+    collective = Collective(name, op, describe([leaf.name for leaf in found], values))
     if not values:
         world.agree(name)
     for run in buckets(values):
@@ -78,14 +90,13 @@ def _exchange_tree(name: str, tree: Any, op: str | int, mean: bool = False) -> A
             vector = vector / world.size if vector._is_float else vector // world.size
         for x, result in zip(values[run], parts(vector, values[run]), strict=True):
             assign(x, result)
-    return tree
 
 
 def all_reduce(tree: Tree, op: str = "mean") -> Tree:
     """Combines each tensor and array in `tree` over the ranks, in place, and returns the tree.
 
-    `op` is "mean", "sum", "prod", "max" or "min". The mean of integers is rounded down. Given just
-    a Python number, it returns the result; one inside a tree is left as it is.
+    `op` is "mean", "sum", "prod", "max" or "min". The mean of integers is rounded down. Python
+    numbers are replaced in their containers, except for a layer's options, which stay.
     """
     if op not in _OPS:
         raise ValueError(f"all_reduce: op must be one of {_OPS}, but got {op!r}.")
@@ -107,11 +118,11 @@ def broadcast(tree: Tree, root: int = 0) -> Tree:
 def broadcast_model(caller: str, model: Any) -> None:
     """As `broadcast`, once it has checked that the ranks tie and freeze the same parameters too."""
     if not is_alone(caller):
-        leaves = distinct(tensors(model))
-        found = describe([leaf.name for leaf in leaves], [leaf.value for leaf in leaves])
-        frozen = [", frozen" * is_frozen(leaf.value) for leaf in leaves]
-        world.agree(caller, tuple((k, v + f) for (k, v), f in zip(found, frozen, strict=True)))
-        broadcast([leaf.value for leaf in leaves if not leaf.value._readonly])
+        found = distinct(tensors(model))
+        described = describe([leaf.name for leaf in found], [leaf.value for leaf in found])
+        frozen = [", frozen" * is_frozen(leaf.value) for leaf in found]
+        world.agree(caller, tuple((k, v + f) for (k, v), f in zip(described, frozen, strict=True)))
+        broadcast([leaf.value for leaf in found if not leaf.value._readonly])
 
 
 def gather(value: Any) -> list[Any]:

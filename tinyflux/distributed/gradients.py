@@ -17,6 +17,7 @@ from tinyflux.distributed.engines import Done, engine_for
 from tinyflux.distributed.world import Description, world
 from tinyflux.ops.arithmetic import multiply
 from tinyflux.optim.combinators import after_averages
+from tinyflux.optim.optimiser import Optimiser, stages_of
 from tinyflux.optim.rule import Rule, Stage, Step, check_rule
 
 
@@ -53,6 +54,10 @@ class AverageOverRanks(Rule):
             return step.giving(all_reduce([copy(g) for g in step.gradients]))
         averages = _Averages(step)
         return step._replace(gradients=averages, arrivals=averages.runs)
+
+
+def averages_over_ranks(opt: Optimiser) -> bool:
+    return any(isinstance(stage.rule, AverageOverRanks) for stage in stages_of(opt.state))
 
 
 class _Averages(Sequence[Tensor]):

@@ -54,7 +54,7 @@ class Optimiser(Node):
     @property
     def lr(self) -> float:
         """The learning rate of the first rule that has one. A schedule's is the last one used."""
-        for stage in _stages(self.state):
+        for stage in stages_of(self.state):
             if isinstance(stage.rule, Descent):
                 lr = stage.rule.lr
                 return float(lr(0) if callable(lr) and not stage.step else stage.lr.item())
@@ -158,7 +158,7 @@ def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None =
         if not isinstance(model, Duplicated):
             raise TypeError("update needs a gradient, unless the model is a Duplicated.")
         grad = model.dval
-    stages = _stages(opt.state)
+    stages = stages_of(opt.state)
     step = _matched(opt, model, grad, _device(stages))
     if not step.names:
         return
@@ -268,7 +268,7 @@ def _converted(name: str, g: Any, p: Tensor, dtype: dtypes.DType) -> Tensor:
     )
 
 
-def _stages(pipeline: Pipeline, part: Any = None) -> list[Stage]:
+def stages_of(pipeline: Pipeline, part: Any = None) -> list[Stage]:
     """The stages at any depth: all of them, or those under the key `part` of a `Partition`."""
     found = []
     for stage in pipeline:
@@ -276,7 +276,7 @@ def _stages(pipeline: Pipeline, part: Any = None) -> list[Stage]:
             found.append(stage)
         if isinstance(stage.rule, Partition):
             for key, inner in stage.parts.items():
-                found += _stages(inner, None if key == part else part)
+                found += stages_of(inner, None if key == part else part)
     return found
 
 
@@ -293,7 +293,7 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
     if not settings:
         raise TypeError("adjust takes settings by name, as in adjust(opt, lr=1e-4), but got none.")
     plan, unused = [], set(settings)
-    for stage in _stages(opt.state, part):
+    for stage in stages_of(opt.state, part):
         rule = stage.rule
         own = {f.name: settings[f.name] for f in dataclasses.fields(rule) if f.name in settings}
         if not own or isinstance(rule, Partition):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -11,6 +12,7 @@ from tinyflux import distributed
 from tinyflux.compiler import compiled
 from tinyflux.core.copying import assign, copy
 from tinyflux.data import DataLoader
+from tinyflux.distributed.gradients import averages_over_ranks
 from tinyflux.ops.logic import isfinite, where
 from tinyflux.optim import Optimiser, Rule
 from tinyflux.optim.optimiser import scale_loss, setup, update
@@ -57,6 +59,12 @@ def train(
     check_batches("train", data)
     hooks = [x if isinstance(x, Callback) else _EachEpoch(x) for x in callbacks]
     run = Run(loss, model, data, opt if isinstance(opt, Optimiser) else setup(opt, model), epochs)
+    if isinstance(data, DataLoader) and data._ranks > 1 and not averages_over_ranks(run.opt):
+        warnings.warn(
+            "train: the data is sharded, but gradients are not averaged, so the ranks' models "
+            "would drift apart. Wrap the rule in distributed.DataParallel.",
+            stacklevel=2,
+        )
     step = compiled.compile(_step) if compile else _step
     history: dict[str, list[float]] = {"loss": []}
     with contextlib.ExitStack() as ending:
