@@ -66,6 +66,7 @@ MISTAKES = {
     "fx.train(lambda m, x: m(x).sum().item(), model, [x], opt, progress=False)": ".item()",
     "fx.train(lambda m, x, y: m(x).sum(), model, (x, y), opt)": "DataLoader((x, y)",
     "fx.callbacks.Validate((x, y))": "DataLoader((x, y)",
+    "fx.loadmodel(model, fx.compile(model))": "module.state_dict()",
     "fx.DataLoader(x, y)": "DataLoader((x, y), 32)",
     "fx.setup(optim.Adam(), fx.compile(model))": "not fx.compile of it",
     "fx.save(path, fx.compile(model))": "not fx.compile of it",

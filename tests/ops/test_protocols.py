@@ -185,3 +185,12 @@ def test_gradients_follow_memory_through_dlpack():
     fx.from_dlpack(Foreign(first), copy=True)[...] = 0
     assert array.tolist() == [3, 3]
     assert fx.from_dlpack(Foreign(fx.zeros((0, 2)))).shape == (0, 2)
+
+
+def test_numpy_handles_calls_with_values_that_tensors_cannot_hold():
+    x = fx.tensor([1.0, -1.0])
+    assert np.where(x > 0, "yes", "no").tolist() == ["yes", "no"]
+    numbers, nothing = np.broadcast_arrays(x, None)  # as Matplotlib's bar does
+    assert (numbers.tolist(), nothing.tolist()) == ([1, -1], [None, None])
+    with pytest.raises(TypeError, match="cannot differentiate"):
+        fx.gradient(lambda x: np.broadcast_arrays(x, None)[0].sum(), x)

@@ -34,6 +34,10 @@ SIGNATURE: tuple[DType | type, ...] = (*ALL, builtins.bool, int, float)
 _CANONICAL = {dtype: dtype for dtype in ALL}
 
 
+class ForeignDataError(TypeError):
+    """Tensors cannot hold this kind of data."""
+
+
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names."""
     try:
@@ -42,7 +46,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
         hint = " A shape is one tuple, as in zeros((3, 4))." if isinstance(dtype, int) else ""
         raise TypeError(f"{dtype!r} is not a dtype, such as fx.float32.{hint}") from None
     except KeyError:
-        raise TypeError(
+        raise ForeignDataError(
             f"tensors cannot hold {np.dtype(dtype)}; the dtypes are {', '.join(map(str, ALL))}. "
             "Convert the data with .astype first."
         ) from None

@@ -226,7 +226,7 @@ def from_python(data: object, dtype: DType | None = None) -> NDArray:
     if array.dtype == object:
         for item in array.flat:
             if not isinstance(item, numbers.Number):
-                raise TypeError(
+                raise dtypes.ForeignDataError(
                     f"expected a tensor, an array or numbers, but got {type(item).__name__}."
                 )
     if dtype is None and array.dtype == dtypes.float64 and not _holds_arrays(data):

@@ -74,6 +74,11 @@ def loadmodel(tree: Tree, source: Any, strict: bool = True, rename: Rename | Non
         raise TypeError("loadmodel takes the model first: loadmodel(model, path).")
     if isinstance(source, str | os.PathLike):
         origin, entries = str(source), formats.read(Path(source).expanduser())
+    elif callable(source) and children(source) is None:
+        raise TypeError(
+            f"loadmodel cannot look inside a {type(source).__name__}. Of a PyTorch module, pass "
+            "module.state_dict()."
+        )
     else:
         origin, entries = "the source", entries_of(source, skip_others=True)
     from_flux = entries.pop(jld2.MARKER, False)

@@ -117,7 +117,10 @@ def _takes(function: Function, count: int, keywords: tuple[str, ...]) -> bool:
 def _attempt(function: Function | None, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
     if function is None or not _takes(function, len(args), tuple(options)):
         return NotImplemented
-    return function(*args, **options)
+    try:
+        return function(*args, **options)
+    except dtypes.ForeignDataError:  # NumPy may know what to do with a None or a string.
+        return NotImplemented
 
 
 def _is_foreign(x: object) -> bool:
