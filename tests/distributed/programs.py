@@ -15,6 +15,7 @@ import numpy as np
 import tinyflux as fx
 from tests.distributed import stand_in_for_cupy
 from tinyflux import callbacks, distributed, losses, nn, optim
+from tinyflux.backend import cuda, discovery
 from tinyflux.distributed import buckets, engines
 from tinyflux.distributed.world import world
 
@@ -178,6 +179,8 @@ def warnings_of_training(rule):
 def everything(folder):
     rank, parallel = distributed.rank(), distributed.DataParallel
     results = {"threads": fx.get_num_threads(), "local": distributed.local_rank()}
+    with mock.patch.object(cuda, "open_gpu"):
+        results["gpu"] = discovery.resolve_device("cuda")
     for name in RULES:
         results[name, False], results[name, True] = trained(name), trained(name, compiled=True)
     results["warnings"] = [warnings_of_training(rule) for rule in (ADAM, parallel(ADAM))]
@@ -245,5 +248,6 @@ def forgets_init(folder):
 
 if __name__ == "__main__":
     if sys.argv[1] != "forgets_init":
-        distributed.init()
+        with mock.patch.object(cuda, "usable", lambda: ["cuda:0", "cuda:1"]):
+            distributed.init()
     globals()[sys.argv[1]](sys.argv[2])

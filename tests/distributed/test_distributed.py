@@ -48,8 +48,9 @@ def test_many_buckets_with_one_rank_compiled(ranks):
         assert_same_as_one_process([rank["small buckets"]], programs.trained("Adam"))
 
 
-def test_init_shares_out_cores_and_random_streams(ranks):
+def test_init_shares_out_gpus_cores_and_random_streams(ranks):
     assert [rank["local"] for rank in ranks] == list(range(len(ranks)))
+    assert [rank["gpu"] for rank in ranks] == ["cuda:0", "cuda:1", "cuda:0"][: len(ranks)]
     assert {rank["threads"] for rank in ranks} == {max(1, usable_cores() // len(ranks))}
     fx.random.seed(0)
     assert ranks[0]["random"] == (fx.random.uniform(4).tolist(), [0, 1])

@@ -7,17 +7,25 @@ from tinyflux import _C
 from tinyflux.backend import cpu as cpu
 from tinyflux.backend import cuda
 
+_default_gpu = "cuda:0"
+
 
 def devices() -> list[str]:
     """The names of the devices that tensors can be put on."""
     return ["cpu", *cuda.usable()]
 
 
+def set_default_gpu(name: str) -> None:
+    """Changes which GPU "cuda" stands for, which at first is "cuda:0"."""
+    global _default_gpu
+    _default_gpu = name
+
+
 def resolve_device(device: str | None) -> str:
-    """The full name of a device, ready for use. None means the CPU, and "cuda" is "cuda:0"."""
+    """The full name of a device, ready for use. None means the CPU, and "cuda" the default GPU."""
     if device is None or device == "cpu":
         return "cpu"
-    name = "cuda:0" if device == "cuda" else device
+    name = _default_gpu if device == "cuda" else device
     if not (isinstance(name, str) and (name in cuda.opened or re.fullmatch(r"cuda:\d+", name))):
         raise ValueError(f"there is no device {device!r}; the devices are {devices()}.")
     if name not in cuda.opened:

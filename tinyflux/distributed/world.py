@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinyflux.backend import cpu
-from tinyflux.backend.discovery import devices
+from tinyflux.backend.discovery import devices, set_default_gpu
 from tinyflux.backend.extras import require
 from tinyflux.ops import random
 
@@ -49,6 +49,8 @@ class World:
         _share_cores(host.allgather)
         host.Free()
         random.set_stream(self.rank)
+        if (own := device()) != "cpu":
+            set_default_gpu(own)
 
     def wait(self, done: Callable[[], bool], pause: float = 0) -> None:
         """Polls, so that signals are handled, and yields, in case ranks outnumber cores."""
@@ -135,9 +137,9 @@ def _share_cores(gather_on_host: Callable[[Any], list[Any]]) -> None:
 def init() -> None:
     """Joins the job that `mpiexec` or `srun` started. Without a launcher there is one rank.
 
-    It picks this rank's GPU, gives it a share of the host's cores, unless a thread count has been
-    set, and gives it a random stream of its own for any seed. From then on, an uncaught exception
-    on any rank ends the whole job. Calling it again does nothing.
+    It makes "cuda" mean this rank's GPU, gives it a share of the host's cores, unless a thread
+    count has been set, and gives it a random stream of its own for any seed. From then on, an
+    uncaught exception on any rank ends the whole job. Calling it again does nothing.
     """
     if world.comm is None and _launched() and os.environ.get("SLURM_STEP_NUM_TASKS") != "1":
         world.join()
