@@ -3,9 +3,17 @@
 
 #include "core/activation.h"
 
+// The frontend gives up if it can load two versions of the CUDA runtime, as it can wherever an
+// older toolkit is installed. So it is shown only the version that this was built for.
+static void* open_for_frontend(const char* name, int flags) {
+  return std::string(name) == "libcudart.so.12" ? nullptr : dlopen(name, flags);
+}
+
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
+#define dlopen open_for_frontend
 #include <cudnn_frontend.h>
+#undef dlopen
 
 void* cudnn_frontend::cudnn_dlhandle;
 
@@ -348,7 +356,6 @@ std::optional<DnnSteps> dnn_steps(Schedule& schedule, const ChannelNorm& norm) {
   }
   const Batch batch{norm.x.shape[1]};
   const Values running{batch.vector(norm.running_mean), batch.vector(norm.running_var)};
-  const Values next{batch.scratch(schedule), batch.scratch(schedule)};
   Graph graph(schedule, norm.x.dtype);
   fe::graph::Batchnorm_attributes options;
   Tensor eps = graph.scalar(norm.eps);
@@ -368,11 +375,11 @@ std::optional<DnnSteps> dnn_steps(Schedule& schedule, const ChannelNorm& norm) {
   graph.output(y, batch.image(norm.y));
   graph.output(mean, batch.vector(norm.statistics, 0));
   graph.output(rstd, batch.vector(norm.statistics, 1));
-  if (!tracks) return graph.build({}, {});
-  graph.output(next_mean, next[0]);
-  graph.output(next_variance, next[1]);
-  return graph.build(
-      {}, [&] { map(schedule, running, next, {DType::Float32, "y[0] = x[0]; y[1] = x[1];"}); });
+  if (tracks) {
+    graph.output(next_mean, running[0]);
+    graph.output(next_variance, running[1]);
+  }
+  return graph.build({}, {});
 }
 
 // With an activation, our kernels pass over the images fewer times.

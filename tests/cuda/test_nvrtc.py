@@ -70,6 +70,8 @@ def compile_everything():
     assert all(use_every_operator(dtype) > 20 for dtype in (fx.int64, fx.float32, fx.float64))
     for dtype in DTYPES:
         fx.ones(3, dtype, device="cuda:1").astype(fx.bool).astype(dtype)
+    many = [fx.ones(1, device="cuda:1") for _ in range(576)]  # as many as one launch can take
+    fx.update(fx.setup(optim.Adam(), many), many, many)
     generated = list(simulator.sources)
     for dtype in FLOATS:
         with launches() as seen:

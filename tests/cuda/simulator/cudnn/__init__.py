@@ -15,7 +15,6 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from tests.cuda import simulator
 from tests.cuda.simulator.calls import call
@@ -104,13 +103,15 @@ class Memory:
     def __init__(self, stream, addresses):
         self.stream, self.addresses, self.virtual = stream, addresses, {}
 
-    def _stored(self, tensor):
-        """All the elements from a tensor's first to its last."""
+    @staticmethod
+    def _room(tensor, dtype):
+        """For all the elements from a tensor's first to its last."""
         steps = zip(tensor["DIMENSIONS"], tensor["STRIDES"], strict=True)
-        count, uid = 1 + sum((n - 1) * step for n, step in steps), tensor("UNIQUE_ID")
-        if tensor("IS_VIRTUAL"):
-            return self.virtual.setdefault(uid, np.full(count, np.nan))
-        flat, address = np.empty(count, DTYPES[tensor("DATA_TYPE")]), self.addresses[uid]
+        return np.zeros(1 + sum((n - 1) * step for n, step in steps), dtype)
+
+    def _stored(self, tensor):
+        flat = self._room(tensor, DTYPES[tensor("DATA_TYPE")])
+        address = self.addresses[tensor("UNIQUE_ID")]
         if tensor("IS_BY_VALUE"):
             ctypes.memmove(flat.ctypes.data, address, flat.nbytes)
         else:
@@ -123,22 +124,29 @@ class Memory:
         call("cuStreamSynchronize", self.stream)
 
     @staticmethod
-    def view(flat, tensor):
-        return as_strided(
-            flat, tensor["DIMENSIONS"], [s * flat.itemsize for s in tensor["STRIDES"]]
-        )
+    def _view(flat, tensor):
+        strides = [step * flat.itemsize for step in tensor["STRIDES"]]
+        return np.ndarray(tensor["DIMENSIONS"], flat.dtype, flat.view(np.uint8), 0, strides)
 
-    def read(self, tensor, layout=None):
-        return self.view(self._stored(tensor).astype(float), layout or tensor)
+    def read(self, tensor):
+        if tensor("IS_VIRTUAL"):  # It is never stored, and its strides may overlap.
+            return self.virtual[tensor("UNIQUE_ID")]
+        return self._view(self._stored(tensor), tensor).astype(float)
+
+    def read_as(self, tensor, layout):
+        """The memory of `tensor`, with the shape and strides of `layout`."""
+        flat = self._room(tensor, float)
+        self._view(flat, tensor)[...] = self.read(tensor)
+        return self._view(flat, layout)
 
     def write(self, tensor, values):
+        uid = tensor("UNIQUE_ID")
+        if tensor("IS_VIRTUAL"):
+            self.virtual[uid] = np.broadcast_to(values, tensor["DIMENSIONS"]).astype(float)
+            return
         flat = self._stored(tensor)
-        self.view(flat.view(f"u{flat.itemsize}"), tensor)[...] = (
-            np.asarray(values).astype(flat.dtype).view(f"u{flat.itemsize}")
-        )
-        if not tensor("IS_VIRTUAL"):
-            address = self.addresses[tensor("UNIQUE_ID")]
-            self._copy("cuMemcpyHtoDAsync_v2", address, flat.ctypes.data, flat.nbytes)
+        self._view(flat, tensor)[...] = values
+        self._copy("cuMemcpyHtoDAsync_v2", self.addresses[uid], flat.ctypes.data, flat.nbytes)
 
 
 @CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)

@@ -141,7 +141,7 @@ def reduction(step, memory):
 
 
 def reshape(step, memory):
-    memory.write(step("YDESC"), memory.read(step("XDESC"), layout=step("YDESC")))
+    memory.write(step("YDESC"), memory.read_as(step("XDESC"), step("YDESC")))
 
 
 def sdpa_fwd(step, memory):
