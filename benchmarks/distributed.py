@@ -30,7 +30,7 @@ Step = Callable[[], Any]
 
 
 def tinyflux_step(entrant: str, arrays: workloads.Arrays, parallel: bool) -> Step:
-    model, rule = with_tinyflux.model("cnn"), optim.Adam(1e-3)
+    model, rule = with_tinyflux.model("cnn"), optim.Adam(workloads.LEARNING_RATE)
     opt = fx.setup(distributed.DataParallel(rule) if parallel else rule, model)
     step = with_tinyflux.train_step
     step = fx.compile(step, strict=True) if entrant == "compiled" else step

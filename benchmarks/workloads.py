@@ -9,6 +9,9 @@ Arrays = dict[str, np.ndarray[Any, Any]]
 CHOICES = (0, 1, 1, 0)
 """Which slices a contraction multiplies."""
 
+LEARNING_RATE = 1e-4
+"""At Adam's default, one step takes resnet's loss to nearly zero, where only rounding is left."""
+
 
 class Workload(NamedTuple):
     shape: tuple[int, ...]

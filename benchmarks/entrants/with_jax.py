@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.workloads import CHOICES, RESNET_STAGES, ROLLOUT_STEPS, Arrays
+from benchmarks.workloads import CHOICES, LEARNING_RATE, RESNET_STAGES, ROLLOUT_STEPS, Arrays
 
 Weights = dict[str, Array]
 
@@ -123,7 +123,8 @@ def adam_step(model: Callable[..., Array], state: Any, x: Array, y: Array) -> tu
     w, m, v, t = state
     loss, g = jax.value_and_grad(cross_entropy)(w)
     m, v = {k: 0.9 * m[k] + 0.1 * g[k] for k in w}, {k: 0.999 * v[k] + 0.001 * g[k] ** 2 for k in w}
-    w = {k: w[k] - 1e-3 / (1 - 0.9**t) * m[k] / (jnp.sqrt(v[k] / (1 - 0.999**t)) + 1e-8) for k in w}
+    rate = LEARNING_RATE / (1 - 0.9**t)
+    w = {k: w[k] - rate * m[k] / (jnp.sqrt(v[k] / (1 - 0.999**t)) + 1e-8) for k in w}
     return (w, m, v, t + 1), loss
 
 

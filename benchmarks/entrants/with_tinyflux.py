@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tinyflux as fx
-from benchmarks.workloads import CHOICES, RESNET_STAGES, ROLLOUT_STEPS, Arrays
+from benchmarks.workloads import CHOICES, LEARNING_RATE, RESNET_STAGES, ROLLOUT_STEPS, Arrays
 from tinyflux import losses, nn, optim
 
 
@@ -146,7 +146,8 @@ def build(name: str, arrays: Arrays, _: Arrays, compiled: bool, scale: int) -> C
         function, args = contraction_gradient, (x, fx.empty_like(x[0]), fx.empty_like(x[0]))
     elif "y" in arrays:
         m = model(name)
-        function, args = train_step, (m, fx.setup(optim.Adam(1e-3), m), x, fx.tensor(arrays["y"]))
+        opt = fx.setup(optim.Adam(LEARNING_RATE), m)
+        function, args = train_step, (m, opt, x, fx.tensor(arrays["y"]))
     else:
         function, args = (
             summed_gradient,

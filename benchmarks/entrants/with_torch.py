@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.workloads import CHOICES, RESNET_STAGES, ROLLOUT_STEPS, Arrays
+from benchmarks.workloads import CHOICES, LEARNING_RATE, RESNET_STAGES, ROLLOUT_STEPS, Arrays
 
 
 def _then_relu(layer: nn.Module) -> nn.Module:
@@ -165,7 +165,7 @@ def prepared(name: str, weights: Arrays, x: Tensor) -> tuple[nn.Module, Tensor]:
 def train_step(
     model: nn.Module, x: Tensor, y: Tensor, optimised: Callable[[Any], Any] = lambda f: f
 ) -> Callable[[], tuple[Tensor]]:
-    y, opt = y.flatten(), torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+    y, opt = y.flatten(), torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     loss_of = optimised(lambda x, y: F.cross_entropy(model(x).flatten(0, -2), y))
 
     def step() -> tuple[Tensor]:
