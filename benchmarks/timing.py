@@ -11,9 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-_SETTLE = 0.03
-"""Seconds for one entrant's threads to stop spinning before the next starts."""
-
 _call: Callable[[], Any]  # In an entrant's process, what it is timing.
 
 
@@ -52,7 +49,9 @@ def prepare(module: str, *args: Any) -> tuple[float, list[float]]:
     start = time.perf_counter()
     result = _call()
     seconds = time.perf_counter() - start
-    return seconds, [entrant.summarise(result), entrant.summarise(_call())]
+    summaries = [entrant.summarise(result), entrant.summarise(_call())]
+    _settle()
+    return seconds, summaries
 
 
 def sample(seconds: float) -> list[float]:
@@ -62,7 +61,17 @@ def sample(seconds: float) -> list[float]:
     while (start := clock()) < deadline or not times:
         call()
         times.append(clock() - start)
+    _settle()
     return times
+
+
+def _settle(patience: int = 100, pause: float = 0.01) -> None:
+    """Waits for this process's threads to stop spinning, which would slow the next entrant."""
+    for _ in range(patience):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 10:
+            return
 
 
 def race(field: Mapping[str, Entrant], rounds: int, seconds: float) -> dict[str, float]:
@@ -70,7 +79,6 @@ def race(field: Mapping[str, Entrant], rounds: int, seconds: float) -> dict[str,
     times: dict[str, list[float]] = {name: [] for name in field}
     for turn in range(rounds + 1):
         for name, entrant in field.items():
-            time.sleep(_SETTLE)
             taken = entrant(sample, seconds)
             times[name] += taken if turn else []
     return {name: statistics.median(taken) for name, taken in times.items()}
