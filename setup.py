@@ -80,7 +80,7 @@ def cuda_headers() -> list[str]:
 def extensions() -> list[Extension]:
     headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     core = Extension(
-        "tinyflux._C", sources("core", "bindings"), extra_compile_args=["-O2", "-DNDEBUG", *headers]
+        "tinyflux._C", sources("bindings", "core"), extra_compile_args=["-O2", "-DNDEBUG", *headers]
     )
     kernels = [
         Extension(f"tinyflux._cpu_{name}", sources("cpu"), extra_compile_args=KERNEL_FLAGS + flags)
@@ -125,7 +125,7 @@ class BuildExtensions(build_ext):
                 extension.extra_compile_args += cuda_headers()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [
-                [pool.submit(self.compile, extension, source) for source in extension.sources]
+                [pool.submit(self.compile, extension, unit) for unit in self.units(extension)]
                 for extension in self.extensions
             ]
             try:
@@ -133,6 +133,18 @@ class BuildExtensions(build_ext):
                     self.link(extension, [job.result() for job in jobs])
             finally:
                 pool.shutdown(cancel_futures=True)
+
+    def units(self, extension: Extension) -> list[str]:
+        """What to compile. The bindings go as one unit, since pybind11 adds 7 s to each."""
+        bindings = [name for name in extension.sources if name.startswith("csrc/bindings/")]
+        if not bindings:
+            return extension.sources
+        unit = Path("build/bindings.cpp")
+        text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in bindings)
+        if not unit.exists() or unit.read_text() != text:
+            unit.parent.mkdir(exist_ok=True)
+            unit.write_text(text)
+        return [str(unit), *(name for name in extension.sources if name not in bindings)]
 
     def compile(self, extension: Extension, source: str) -> Path:
         target = Path(self.build_temp, extension.name, source).with_suffix(".o")

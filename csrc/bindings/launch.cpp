@@ -81,7 +81,7 @@ Device& device_of(const Launcher& launcher, std::span<const Argument> arguments)
 }
 
 template <bool Runs>
-py::object call(KernelObject& self, Arguments args) {
+py::object call_kernel(KernelObject& self, Arguments args) {
   PerOperand<Argument> storage(args.size());
   std::span<Argument> arguments = storage;
   for (size_t i = 0; i < args.size(); ++i) arguments[i] = Argument(args[i]);
@@ -106,7 +106,7 @@ py::object new_kernel(std::string name, std::string access, const py::dict& opti
   return result;
 }
 
-void destroy(KernelObject* self) {
+void destroy_kernel(KernelObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   self->launcher.~Launcher();
   Py_XDECREF(self->program);
@@ -194,8 +194,8 @@ bool launch(KernelObject& kernel, std::span<Argument> arguments) {
 
 void bind_launches(py::module_& module) {
   using Self = const KernelObject&;
-  static PyMethodDef methods[] = {method<KernelObject, call<true>, 1, SIZE_MAX>("run"),
-                                  method<KernelObject, call<false>, 1, SIZE_MAX>("accepts"),
+  static PyMethodDef methods[] = {method<KernelObject, call_kernel<true>, 1, SIZE_MAX>("run"),
+                                  method<KernelObject, call_kernel<false>, 1, SIZE_MAX>("accepts"),
                                   {}};
   static PyGetSetDef properties[] = {
       property<KernelObject>("name", [](Self s) { return py::str(s.launcher.name); }),
@@ -203,7 +203,7 @@ void bind_launches(py::module_& module) {
       property<KernelObject>("attributes", [](Self s) { return attributes_of(s); }),
       property<KernelObject>("program", [](Self s) { return borrow(s.program); }),
       {}};
-  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_kernel)},
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {}};

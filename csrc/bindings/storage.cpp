@@ -25,7 +25,7 @@ py::object make_storage(Args&&... args) {
   return steal(reinterpret_cast<PyObject*>(self));
 }
 
-void destroy(StorageObject* self) {
+void destroy_storage(StorageObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   if (self->weak_references) PyObject_ClearWeakRefs(reinterpret_cast<PyObject*>(self));
   if (self->id) self->storage.~Storage();
@@ -86,7 +86,7 @@ void bind_storage(py::module_& module) {
       {"views", T_LONGLONG, offsetof(StorageObject, views), READONLY},
       {"__weaklistoffset__", T_PYSSIZET, offsetof(StorageObject, weak_references), READONLY},
       {}};
-  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_storage)},
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {Py_tp_members, members},
