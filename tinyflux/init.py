@@ -34,7 +34,7 @@ __all__ = [
 Initializer: TypeAlias = Callable[[Shape], Tensor]
 
 
-def fans(shape: Shape) -> tuple[int, int]:
+def _fans(shape: Shape) -> tuple[int, int]:
     """How many inputs each output has, and how many outputs each input has."""
     shape = as_shape(shape)
     if len(shape) < 2:
@@ -45,24 +45,24 @@ def fans(shape: Shape) -> tuple[int, int]:
 
 def glorot_uniform(shape: Shape, gain: float = 1.0) -> Tensor:
     """Uniform, with variance `gain**2 * 2 / (fan_in + fan_out)`."""
-    bound = gain * math.sqrt(6 / max(sum(fans(shape)), 1))
+    bound = gain * math.sqrt(6 / max(sum(_fans(shape)), 1))
     return random.uniform(shape, -bound, bound)
 
 
 def glorot_normal(shape: Shape, gain: float = 1.0) -> Tensor:
     """Normal, with variance `gain**2 * 2 / (fan_in + fan_out)`."""
-    return random.normal(shape, 0, gain * math.sqrt(2 / max(sum(fans(shape)), 1)))
+    return random.normal(shape, 0, gain * math.sqrt(2 / max(sum(_fans(shape)), 1)))
 
 
 def kaiming_uniform(shape: Shape, gain: float = math.sqrt(2)) -> Tensor:
     """Uniform, with variance `gain**2 / fan_in`. The default gain suits `relu`."""
-    bound = gain * math.sqrt(3 / max(fans(shape)[0], 1))
+    bound = gain * math.sqrt(3 / max(_fans(shape)[0], 1))
     return random.uniform(shape, -bound, bound)
 
 
 def kaiming_normal(shape: Shape, gain: float = math.sqrt(2)) -> Tensor:
     """Normal, with variance `gain**2 / fan_in`. The default gain suits `relu`."""
-    return random.normal(shape, 0, gain / math.sqrt(max(fans(shape)[0], 1)))
+    return random.normal(shape, 0, gain / math.sqrt(max(_fans(shape)[0], 1)))
 
 
 def lecun_uniform(shape: Shape) -> Tensor:

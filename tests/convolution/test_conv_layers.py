@@ -187,7 +187,7 @@ X, W = np.ones((2, 4, 5, 5)), np.ones((6, 4, 3, 3))
         (lambda: nn.Conv(3, 1, 2), r"Conv: kernel must be a tuple.*got 3"),
         (lambda: nn.Conv((3, 0), 1, 2), "kernel must be"),
         (lambda: nn.Conv((1, 1, 1, 1), 1, 2), "kernel must be"),
-        (lambda: nn.Conv((3,), 0, 2), "channel counts must be positive"),
+        (lambda: nn.Conv((3,), 0, 2), "in_channels must be an integer from 1 up"),
         (lambda: nn.Conv((3,), 4, 6, groups=4), "multiples of the 4 groups, but got 4 and 6"),
         (lambda: nn.Conv((3,), 4, 6, groups=0), "groups must be a positive"),
         (lambda: nn.DepthwiseConv((3,), 4, 6), "DepthwiseConv: both channel counts"),
@@ -223,7 +223,7 @@ def test_bad_input_is_named(call, message):
 
 
 def test_a_stride_in_the_place_of_the_activation_is_named():
-    with pytest.raises(TypeError, match="Pass stride and pad by name"):
+    with pytest.raises(TypeError, match="other options by name"):
         nn.Conv((3, 3), 1, 2, 2)
 
 

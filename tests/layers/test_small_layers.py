@@ -1,4 +1,5 @@
 import copy
+import functools
 import operator
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_weight_norm_changes_neither_the_function_nor_the_mode():
     wrapped = nn.WeightNorm(dense)
     np.testing.assert_allclose(wrapped(X), dense(X), atol=1e-6)
     wrapped.g *= 2
-    np.testing.assert_allclose(wrapped.remove()(X), 2 * dense(X), atol=1e-6)
+    np.testing.assert_allclose(wrapped.merged()(X), 2 * dense(X), atol=1e-6)
     norm = nn.WeightNorm(nn.BatchNorm(5))
     fx.gradient(lambda m: m(X).sum(), norm)
     np.testing.assert_allclose(norm.layer.running_mean, 0.1 * X.mean((0, 2)), atol=1e-6)
@@ -90,6 +91,35 @@ def test_containers_route_their_inputs():
     assert len(fx.parameters(nn.Maxout(lambda: nn.Dense(2, 2), 3))) == 6
 
 
+@pytest.mark.parametrize("add", [fx.add, np.add, operator.add])
+def test_parallel_joins_any_number_of_results_and_overwrites_none(add):
+    x, model = fx.ones(2), nn.Parallel(add, lambda x: 2 * x, lambda x: 4 * x, nn.identity)
+    assert (model(x).tolist(), x.tolist()) == ([7, 7], [1, 1])
+    assert fx.gradient(lambda x: model(x).sum(), x)[0].tolist() == [7, 7]
+    assert nn.Chain(model, operator.neg)(x, x, 0 * x).tolist() == [-6, -6]
+
+
+def test_weights_and_biases_may_be_given_as_values():
+    layer = nn.Dense(2, 1, bias=np.array([5]), init=lambda shape: [[1, 10]])
+    assert layer([1, 2]).tolist() == [26] and layer.weight.dtype == layer.bias.dtype == fx.float32
+    assert nn.Conv((1,), 1, 1, bias=layer.bias).bias is layer.bias
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "MultiHeadAttention(8, nheads=2, bias=True)",
+        "RNN(3, 2, activation=relu)",
+        "RNN(3, 2, num_layers=2, activation=None)",
+        "RNNCell(3, 2)",
+        "RNNCell(3, 2, relu, bias=False)",
+        "Dense(3, 2, partial(leaky_relu, slope=0.2))",
+    ],
+)
+def test_a_printed_layer_can_be_pasted(text):
+    assert repr(eval(text, vars(nn) | {"partial": functools.partial})).split("  #")[0] == text
+
+
 def test_layers_print_as_their_constructors():
     model = nn.Chain(
         nn.SkipConnection(nn.Scale(3, nn.relu), fx.add),
@@ -118,6 +148,14 @@ def test_layers_print_as_their_constructors():
         (lambda: nn.Dense(2.5, 3), "Dense: in_features must be an integer"),
         (lambda: nn.Dense(2, -3), "out_features"),
         (lambda: nn.Dense(2, 3, "relu"), "the activation must be callable, but got str"),
+        (lambda: nn.Dense(2, 3, init="zeros"), "init must be callable"),
+        (lambda: nn.Dense(2, 3, init=lambda _: np.ones((2, 3))), r"init must have shape \(3, 2\)"),
+        (lambda: nn.Dense(2, 3, bias=[1.0]), r"bias must have shape \(3,\)"),
+        (lambda: nn.RNN(2, 3, nn.relu), "num_layers must be an integer from 1 up, but got relu"),
+        (lambda: nn.RNNCell(2, 3, "relu"), "the activation must be callable"),
+        (lambda: nn.Recurrence(nn.LSTMCell), r"write LSTMCell\(...\)"),
+        (lambda: nn.Recurrence(lambda x, h: x)(X), r"must return \(output, state\)"),
+        (lambda: nn.MultiHeadAttention(3, 1)(X, cache=[]), "what make_cache returned"),
         (lambda: nn.Scale(-1), "Scale: size 0"),
         (lambda: nn.Scale(4)(X), r"Scale\(4\) expects an input that broadcasts with \(4,\)"),
         (lambda: nn.Bilinear((1, 2, 3), 1), "one or two input sizes"),

@@ -104,7 +104,7 @@ def test_second_derivatives():
     ("make", "message"),
     [
         (lambda: nn.MultiHeadAttention(10, 4), "must divide dims"),
-        (lambda: nn.MultiHeadAttention(8, 0), "positive"),
+        (lambda: nn.MultiHeadAttention(8, 0), "nheads must be an integer from 1 up"),
         (lambda: nn.MultiHeadAttention(8, 4, kv_heads=3), "kv_heads must divide"),
         (lambda: nn.MultiHeadAttention(8, 8, rope=True), "even"),
         (lambda: nn.MultiHeadAttention(8, dropout=2), "dropout"),

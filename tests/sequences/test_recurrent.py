@@ -142,7 +142,7 @@ def test_any_activation():
     w, u = layer.weight_ih_l0.item(), layer.weight_hh_l0.item()
     first = 1 / (1 + np.exp(-w))
     np.testing.assert_allclose(layer(x).numpy()[:, 0], [first, 1 / (1 + np.exp(-w - u * first))])
-    assert repr(layer).startswith("RNN(1, 1, bias=False, activation=sigmoid)")
+    assert repr(layer).startswith("RNN(1, 1, activation=sigmoid, bias=False)")
     assert repr(nn.RNN(1, 2, 3)).startswith("RNN(1, 2, num_layers=3)")
 
 
@@ -216,10 +216,33 @@ def test_half_precision_computes_in_float32():
         (lambda m, x: setattr(m, "weight_hh_l0", fx.ones((4, 4))) or m(x), "weight_hh_l0 to have"),
         (lambda m, x: nn.GRUCell(3, 4)(x), "Recurrence"),
         (lambda m, x: nn.Recurrence(nn.GRUCell(3, 4))(x, normal(2, 4)), r"state\[None\]"),
-        (lambda m, x: nn.GRU(3, 0), "positive"),
-        (lambda m, x: nn.GRU(3, 4, 0), "a layer or more"),
+        (lambda m, x: nn.GRU(3, 0), "out_features must be an integer from 1 up"),
+        (lambda m, x: nn.GRU(3, 4, 0), "num_layers"),
     ],
 )
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call(nn.LSTM(3, 4), normal(2, 5, 3))
+
+
+def tangent(layer, x, lengths):
+    return fx.jvp(lambda x: layer(x, lengths=lengths), (x,), (x,))[1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.RNN(3, 4, activation=nn.gelu),
+        lambda: nn.Recurrence(lambda x, state: (x, x)),
+        lambda: functools.partial(tangent, nn.LSTM(3, 4)),
+    ],
+    ids=["any activation", "any cell", "forward mode"],
+)
+def test_lengths_out_of_range_are_refused_without_the_kernel_too(make):
+    layer, x = make(), normal(2, 5, 3)
+    call = fx.compile(lambda lengths: layer(x, lengths=lengths), strict=True)
+    call(fx.tensor([0, 5]))
+    for wrong in (6, -1):
+        for attempt in (call, lambda lengths: layer(x, lengths=lengths)):
+            with pytest.raises(ValueError, match=f"5 steps .* sequence 1 has {wrong}"):
+                attempt(fx.tensor([1, wrong]))

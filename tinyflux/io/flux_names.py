@@ -10,7 +10,7 @@ import numpy as np
 
 from tinyflux import nn
 from tinyflux.io.flat import ARRAYS, Entries, join
-from tinyflux.nn.containers import Sequence
+from tinyflux.nn.containers import LayerList
 from tinyflux.tree.structure import children, unwrap
 
 _SECOND_BIAS = "second_bias"
@@ -82,7 +82,7 @@ def _pairs(
 
 
 def _names(parent: Any, key: Any) -> tuple[str, ...]:
-    if isinstance(parent, Sequence) and key in parent._names.split():
+    if isinstance(parent, LayerList) and key in parent._names.split():
         return (f"layers.{int(key) + 1 if key.isdigit() else key}",)
     if isinstance(parent, list | tuple) and isinstance(key, int):
         return (str(key + 1),)

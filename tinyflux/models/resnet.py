@@ -1,18 +1,12 @@
 """ResNet (He et al., 2016), with the weight names of torchvision and timm."""
 
-import math
 from collections.abc import Sequence
 
 from tinyflux import nn
 from tinyflux.core.tensor import Tensor, TensorLike
-from tinyflux.init import Initializer, fans
+from tinyflux.init import Initializer, kaiming_normal
 from tinyflux.io.flat import Entries
 from tinyflux.models.published import Config, respell
-from tinyflux.ops import random
-
-
-def _he_normal(shape: tuple[int, ...]) -> Tensor:
-    return random.normal(shape, 0, math.sqrt(2 / fans(shape)[0]))
 
 
 def _conv(size: int, inputs: int, outputs: int, stride: int, init: Initializer) -> nn.Conv:
@@ -73,7 +67,7 @@ class ResNet(nn.Layer):
         channels: int = 3,
         stem: int = 64,
         widths: Sequence[int] | None = None,
-        init: Initializer = _he_normal,
+        init: Initializer = kaiming_normal,
     ) -> None:
         widths = widths or [stem * (4 if bottleneck else 1) * 2**i for i in range(4)]
         if len(depths) != 4 or len(widths) != 4 or min(depths) < 1:

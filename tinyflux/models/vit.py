@@ -9,6 +9,7 @@ from tinyflux.models.transformer import Block, feed_forward, small_normal
 from tinyflux.ops.activations import Activation
 from tinyflux.ops.joining import concatenate
 from tinyflux.ops.views import broadcast_to
+from tinyflux.ops.windows import Sizes, per_axis
 
 
 class ViT(nn.Layer):
@@ -32,8 +33,8 @@ class ViT(nn.Layer):
         nheads: int = 12,
         *,
         hidden: int | None = None,
-        size: tuple[int, ...] = (224, 224),
-        patch: tuple[int, ...] = (16, 16),
+        size: Sizes = (224, 224),
+        patch: Sizes = (16, 16),
         channels: int = 3,
         activation: Activation = nn.gelu,
         eps: float = 1e-12,
@@ -41,7 +42,8 @@ class ViT(nn.Layer):
         attention_dropout: float = 0.0,
         init: Initializer = small_normal,
     ) -> None:
-        self.size = tuple(size)
+        self.size = size = per_axis("ViT", "size", size, 2)
+        patch = per_axis("ViT", "patch", patch, 2)
         self.embed = nn.Conv(patch, channels, dims, stride=patch, init=init)
         self.class_token = init((1, 1, dims))
         self.position = init((1, 1 + (size[0] // patch[0]) * (size[1] // patch[1]), dims))

@@ -1,6 +1,7 @@
 """Layers and activations."""
 
 from tinyflux.nn.attention import KVCache, MultiHeadAttention
+from tinyflux.nn.cells import GRUCell, GRUv3Cell, LSTMCell, Recurrence, RNNCell
 from tinyflux.nn.containers import Chain, Flatten, Maxout, PairwiseFusion, Parallel, SkipConnection
 from tinyflux.nn.convolutions import Conv, ConvTranspose, DepthwiseConv
 from tinyflux.nn.dropout import AlphaDropout, Dropout
@@ -16,17 +17,7 @@ from tinyflux.nn.pooling import (
     MaxPool,
     MeanPool,
 )
-from tinyflux.nn.recurrent import (
-    GRU,
-    LSTM,
-    RNN,
-    GRUCell,
-    GRUv3,
-    GRUv3Cell,
-    LSTMCell,
-    Recurrence,
-    RNNCell,
-)
+from tinyflux.nn.recurrent import GRU, LSTM, RNN, GRUv3
 from tinyflux.nn.reparametrisation import WeightNorm
 from tinyflux.nn.resampling import PixelShuffle, Upsample
 from tinyflux.ops.activations import (

@@ -9,6 +9,7 @@ from tinyflux.core.dtypes import DTypeLike
 from tinyflux.core.scatter import scatter
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.init import Initializer, glorot_uniform
+from tinyflux.nn.arguments import check_sizes
 from tinyflux.nn.layer import Layer
 from tinyflux.nn.linear import Dense
 from tinyflux.ops import rotary
@@ -101,12 +102,20 @@ class MultiHeadAttention(Layer):
         value_dims: int | None = None,
         init: Initializer = glorot_uniform,
     ) -> None:
+        optional = {
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "key_dims": key_dims,
+            "value_dims": value_dims,
+        }
+        check_sizes(self, 1, dims=dims, nheads=nheads)
+        check_sizes(self, 1, **{name: n for name, n in optional.items() if n is not None})
         self.dims, self.nheads, self.bias, self.dropout = dims, nheads, bias, dropout
         self.kv_heads, self.rope, self.head_dim = kv_heads, rope, head_dim
         self.key_dims, self.value_dims = key_dims, value_dims
         if problem := self._problem():
             raise ValueError(f"{self._title()}: {problem}.")
-        width = head_dim or dims // nheads
+        width = self._head_dim
         shared = width * (kv_heads or nheads)
         self.q_proj = Dense(dims, width * nheads, bias=bias, init=init)
         self.k_proj = Dense(key_dims or dims, shared, bias=bias, init=init)
@@ -114,9 +123,6 @@ class MultiHeadAttention(Layer):
         self.out_proj = Dense(width * nheads, dims, bias=bias, init=init)
 
     def _problem(self) -> str | None:
-        sizes = self.dims, self.nheads, self.kv_heads, self.head_dim, self.key_dims, self.value_dims
-        if any(size is not None and size < 1 for size in sizes):
-            return "sizes and numbers of heads must be positive"
         if self.head_dim is None and self.dims % self.nheads:
             return f"nheads ({self.nheads}) must divide dims. Change either, or give head_dim"
         if self.nheads % (self.kv_heads or 1):
@@ -132,6 +138,10 @@ class MultiHeadAttention(Layer):
     @property
     def _head_dim(self) -> int:
         return self.head_dim or self.dims // self.nheads
+
+    def _parts(self) -> list[tuple[str, Any]]:
+        parts = super()._parts()
+        return [] if [type(part) for _, part in parts] == [Dense] * 4 else parts
 
     def make_cache(self, batch: int, max_len: int) -> KVCache:
         """An empty cache, with room for `max_len` positions of `batch` sequences."""
@@ -158,6 +168,11 @@ class MultiHeadAttention(Layer):
         three span all of its `max_len` keys. `positions`, (T,) or (N, T), are those of the new
         keys for `rope`; by default they count on from the cache.
         """
+        if not (cache is None or isinstance(cache, KVCache)):
+            raise TypeError(
+                f"{self._title()}: cache must be what make_cache returned, but got "
+                f"{type(cache).__name__}. Each layer has its own."
+            )
         q = self._sequence(q, self.q_proj, "queries")
         k = self._sequence(q if k is None else k, self.k_proj, "keys")
         v = self._sequence(k if v is None else v, self.v_proj, "values")

@@ -6,14 +6,18 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from tinyflux.core.tensor import Tensor, TensorLike
+from tinyflux.nn.arguments import check_callable
 from tinyflux.nn.fusion import call_together
 from tinyflux.nn.layer import InputError, Layer, describe
 from tinyflux.ops.arithmetic import maximum
 from tinyflux.ops.conversion import asarray
+from tinyflux.ops.ufunc import Ufunc
 
 
-class Sequence(Layer):
+class LayerList(Layer):
     """A layer that holds callables by position or by name, so that its keys read "0.weight"."""
 
     def __init__(self, *layers: Callable[..., Any], **named: Callable[..., Any]) -> None:
@@ -22,7 +26,7 @@ class Sequence(Layer):
             raise TypeError(f"{kind} takes its layers either all by position or all by name.")
         items = named or {str(i): layer for i, layer in enumerate(layers)}
         for name, layer in items.items():
-            self._check_callable("each argument", layer)
+            check_callable(self, "each argument", layer)
             if hasattr(self, name) or name.split() != [name]:
                 raise TypeError(
                     f"{kind} cannot name a layer {name!r}: a name has no spaces, and is none of "
@@ -41,7 +45,7 @@ class Sequence(Layer):
         return getattr(self, self._name(key))
 
     def __setitem__(self, key: int | str, layer: Callable[..., Any]) -> None:
-        self._check_callable("each item", layer)
+        check_callable(self, "each item", layer)
         setattr(self, self._name(key), layer)
 
     def _name(self, key: int | str) -> str:
@@ -50,7 +54,7 @@ class Sequence(Layer):
             if key not in names:
                 raise KeyError(f"{type(self).__name__} has no layer {key!r}; it has {names}.")
             return key
-        if not -len(names) <= key < len(names):
+        if not -len(names) <= operator.index(key) < len(names):
             raise IndexError(
                 f"{type(self).__name__} has {len(names)} layers, so there is no layer {key}."
             )
@@ -70,10 +74,11 @@ class Sequence(Layer):
         ]
 
 
-class Chain(Sequence):
+class Chain(LayerList):
     """Calls its layers, which may be any callables, each on the result of the one before.
 
-    It can be indexed by position or name, and sliced. A slice shares the layers.
+    Several inputs reach the first layer as a tuple. A chain can be indexed by position or name, and
+    sliced. A slice shares the layers.
 
     >>> from tinyflux import nn
     >>> Chain(nn.Dense(4, 8, nn.relu), nn.Dense(8, 2))
@@ -83,7 +88,8 @@ class Chain(Sequence):
     )  # 58 parameters
     """
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *more: Any) -> Any:
+        x = (x, *more) if more else x
         layers, pending = vars(self), self._names.split()[::-1]
         while pending:
             name = pending.pop()
@@ -102,7 +108,7 @@ class Chain(Sequence):
         return Chain(*layers.values()) if all(map(str.isdigit, layers)) else Chain(**layers)
 
 
-class Maxout(Sequence):
+class Maxout(LayerList):
     """The elementwise maximum of its layers' results. `Maxout(factory, n)` makes `n` layers.
 
     >>> from tinyflux import nn
@@ -129,8 +135,8 @@ class SkipConnection(Layer):
     def __init__(
         self, layer: Callable[[Any], Any], connection: Callable[[Any, Any], Any] = operator.add
     ) -> None:
-        self._check_callable("the layer", layer)
-        self._check_callable("the connection", connection)
+        check_callable(self, "the layer", layer)
+        check_callable(self, "the connection", connection)
         self.layer, self.connection = layer, connection
 
     def __call__(self, x: Any) -> Any:
@@ -149,11 +155,11 @@ class SkipConnection(Layer):
         return parts if any(isinstance(part, Layer) for _, part in parts) else []
 
 
-class _Connected(Sequence):
+class _Connected(LayerList):
     def __init__(
         self, connection: Callable[..., Any], *layers: Callable[..., Any], **named: Any
     ) -> None:
-        self._check_callable("the connection", connection)
+        check_callable(self, "the connection", connection)
         if not (layers or named):
             raise ValueError(f"{type(self).__name__} takes a connection, then at least one layer.")
         self.connection = connection
@@ -182,7 +188,8 @@ class _Connected(Sequence):
 class Parallel(_Connected):
     """`connection(*results)` of its layers, which all get the one input, or one input each.
 
-    Several inputs may come as a tuple. If there is only one layer, it is applied to each.
+    Several inputs may come as a tuple. If there is only one layer, it is applied to each. A
+    connection of two operands, such as `fx.add`, joins any number of results from left to right.
 
     >>> Parallel(max, abs, round)(-3, 1.2)
     3
@@ -190,7 +197,19 @@ class Parallel(_Connected):
 
     def __call__(self, *xs: Any) -> Any:
         xs, names = self._inputs(xs), self._names.split()
-        return self.connection(*map(self._call, names * len(xs), xs))
+        results = map(self._call, names * len(xs), xs)
+        if _is_binary(self.connection):
+            return functools.reduce(self.connection, results)
+        return self.connection(*results)
+
+
+def _is_binary(function: Any) -> bool:
+    """Whether it is an operator, or a ufunc, which would take a third result as its `out`."""
+    if isinstance(function, Ufunc):
+        return function.arity == 2
+    if isinstance(function, np.ufunc):
+        return function.nin == 2
+    return function in (operator.add, operator.sub, operator.mul)
 
 
 class PairwiseFusion(_Connected):

@@ -1,14 +1,13 @@
 """Convolutional layers."""
 
-import numbers
 from collections.abc import Sequence
 
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.init import Initializer, glorot_uniform
+from tinyflux.nn.arguments import check_sizes, checked_activation, make_bias, make_weight
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.activations import Activation
 from tinyflux.ops.convolution import Geometry, channels, convolve, geometry
-from tinyflux.ops.creation import zeros
 from tinyflux.ops.windows import Pad, Sizes, frozen, window_shape
 
 _AXES = ("length", "height, width", "depth, height, width")
@@ -28,24 +27,16 @@ class _Convolution(Layer):
         dilation: Sizes = 1,
         groups: int = 1,
         *,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = glorot_uniform,
     ) -> None:
         name = type(self).__name__
         self.kernel = window_shape(name, "kernel", kernel)
-        self.in_channels, self.out_channels, self.activation = in_channels, out_channels, activation
+        check_sizes(self, 1, in_channels=in_channels, out_channels=out_channels)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.activation = checked_activation(self, activation)
         self.stride, self.pad, self.dilation = frozen((stride, pad, dilation))
         self.groups = groups
-        if not all(isinstance(n, numbers.Integral) and n > 0 for n in (in_channels, out_channels)):
-            raise ValueError(
-                f"{name}: the channel counts must be positive integers, but got {in_channels!r} "
-                f"and {out_channels!r}."
-            )
-        if activation is not None and not callable(activation):
-            raise TypeError(
-                f"{name}: the activation must be a function or None, but got {activation!r}. "
-                "Pass stride and pad by name."
-            )
         transposed = self._geometry(self.kernel).transposed
         if in_channels % groups or out_channels % groups:
             raise ValueError(
@@ -53,8 +44,8 @@ class _Convolution(Layer):
                 f"{in_channels} and {out_channels}."
             )
         first, second = (in_channels, out_channels) if transposed else (out_channels, in_channels)
-        self.weight = init((first, second // groups, *self.kernel))
-        self.bias = zeros(out_channels, self.weight.dtype) if bias else None
+        self.weight = make_weight(self, init, (first, second // groups, *self.kernel))
+        self.bias = make_bias(self, bias, (out_channels,), self.weight)
 
     def _geometry(self, kernel: tuple[int, ...]) -> Geometry:
         options = frozen((self.stride, self.pad, self.dilation, self.groups, self.outpad))
@@ -123,7 +114,7 @@ class ConvTranspose(_Convolution):
         groups: int = 1,
         outpad: Sizes = 0,
         *,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = glorot_uniform,
     ) -> None:
         self.outpad = frozen(outpad or 0)
@@ -158,7 +149,7 @@ class DepthwiseConv(Conv):
         pad: Pad = 0,
         dilation: Sizes = 1,
         *,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = glorot_uniform,
     ) -> None:
         super().__init__(

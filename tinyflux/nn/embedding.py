@@ -7,6 +7,7 @@ from tinyflux.core.program import Expr
 from tinyflux.core.scatter import gather, scatter
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.init import Initializer
+from tinyflux.nn.arguments import check_sizes, make_weight
 from tinyflux.nn.layer import InputError, Layer
 from tinyflux.ops import random
 from tinyflux.ops.arithmetic import maximum, minimum
@@ -26,10 +27,9 @@ def _without_wrapping(ids: Expr, vocab: Expr) -> Expr:
 
 class _Table(Layer):
     def __init__(self, vocab: int, dim: int, init: Initializer) -> None:
+        check_sizes(self, 0, vocab=vocab, dim=dim)
         self.vocab, self.dim = vocab, dim
-        if vocab < 0 or dim < 0:
-            raise ValueError(f"{self._title()}: sizes cannot be negative.")
-        self.weight = init((vocab, dim))
+        self.weight = make_weight(self, init, (vocab, dim))
 
     def _integers(self, x: TensorLike, role: str) -> Tensor:
         x = asarray(x, device=None if type(x) is Tensor else self.weight.device)

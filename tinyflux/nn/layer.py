@@ -76,39 +76,24 @@ class Layer(Node):
         """The error for an input of the wrong shape. A `Chain` adds where the layer is."""
         return InputError(self, f"expects {expects}, but got shape {x.shape}. {fix}".rstrip())
 
-    def _check_sizes(self, **sizes: Any) -> None:
-        for name, size in sizes.items():
-            if not isinstance(size, numbers.Integral) or size < 0:
-                raise ValueError(
-                    f"{type(self).__name__}: {name} must be an integer that is not negative, but "
-                    f"got {size!r}."
-                )
-
-    def _check_callable(self, name: str, value: Any) -> None:
-        kind = type(self).__name__
-        if isinstance(value, type) and issubclass(value, Layer):
-            raise TypeError(f"{kind} got the class {value.__name__}; write {value.__name__}(...).")
-        if not callable(value):
-            hint = " Unpack a list with *." if isinstance(value, list | tuple) else ""
-            raise TypeError(
-                f"{kind}: {name} must be callable, but got {type(value).__name__}.{hint}"
-            )
-
     def _arguments(self) -> list[str]:
         """The constructor's arguments, as far as attributes of the same names give them away."""
-        shown = []
-        for name, parameter in inspect.signature(type(self)).parameters.items():
+        shown: list[str] = []
+        signature = inspect.signature(type(self))
+        for position, (name, parameter) in enumerate(signature.parameters.items()):
             if name not in vars(self):
                 continue
-            value = vars(self)[name]
-            if isinstance(parameter.default, bool) and not isinstance(value, bool):
+            value, default = vars(self)[name], parameter.default
+            if isinstance(default, bool) and not isinstance(value, numbers.Integral | np.bool_):
                 value = value is not None  # `bias=True` has become a tensor
             if isinstance(value, Tensor) or _holds_layers(value):
                 continue
-            if parameter.default is parameter.empty or (name == "activation" and value is not None):
-                shown.append(describe(value))
-            elif value != parameter.default:
-                shown.append(f"{name}={describe(value)}")
+            if default is not parameter.empty and value == default:
+                continue
+            follows = len(shown) == position and not any("=" in text for text in shown)
+            unnamed = default is parameter.empty or (name == "activation" and follows)
+            named = parameter.kind is parameter.KEYWORD_ONLY or not unnamed
+            shown.append(f"{name}={describe(value)}" if named else describe(value))
         return shown
 
     def _parts(self) -> list[tuple[str, Any]]:
@@ -158,6 +143,9 @@ class InputError(ValueError):
 
 def describe(value: Any) -> str:
     """A value as it would be written in a call."""
+    if isinstance(value, functools.partial):
+        named = (f"{name}={describe(option)}" for name, option in value.keywords.items())
+        return f"partial({', '.join([*map(describe, (value.func, *value.args)), *named])})"
     return getattr(value, "__name__", None) or repr(value)
 
 

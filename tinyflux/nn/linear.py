@@ -3,21 +3,14 @@
 import numpy as np
 
 from tinyflux import _C
-from tinyflux.core import dtypes
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.init import Initializer, glorot_uniform
+from tinyflux.nn.arguments import as_weight, check_sizes, checked_activation, make_bias, make_weight
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.activations import Activation
 from tinyflux.ops.arithmetic import multiply_add
-from tinyflux.ops.conversion import asarray, tensor
-from tinyflux.ops.creation import ones, zeros
+from tinyflux.ops.creation import ones
 from tinyflux.ops.products import dense
-
-
-def _checked(layer: Layer, activation: Activation) -> Activation:
-    if activation is not None:
-        layer._check_callable("the activation", activation)
-    return activation
 
 
 class Dense(Layer):
@@ -33,15 +26,15 @@ class Dense(Layer):
         in_features: int,
         out_features: int,
         activation: Activation = None,
-        bias: bool = True,
+        bias: TensorLike = True,
         *,
         init: Initializer = glorot_uniform,
     ) -> None:
-        self._check_sizes(in_features=in_features, out_features=out_features)
+        check_sizes(self, 0, in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.activation = _checked(self, activation)
-        self.weight = init((out_features, in_features))
-        self.bias = zeros(out_features, self.weight.dtype) if bias else None
+        self.activation = checked_activation(self, activation)
+        self.weight = make_weight(self, init, (out_features, in_features))
+        self.bias = make_bias(self, bias, (out_features,), self.weight)
 
     def __call__(self, x: TensorLike) -> Tensor:
         weight = self.weight
@@ -65,21 +58,19 @@ class Scale(Layer):
         self,
         shape: TensorLike,
         activation: Activation = None,
-        bias: bool = True,
+        bias: TensorLike = True,
         *,
         init: Initializer = ones,
     ) -> None:
         if isinstance(shape, Tensor | np.ndarray | list):
-            weight = shape if isinstance(shape, Tensor) else tensor(shape)
-            self.weight = asarray(weight, weight.dtype if weight._is_float else dtypes.float32)
+            self.weight = as_weight(shape)
         else:
             sizes = shape if isinstance(shape, tuple) else (shape,)
-            self._check_sizes(**{f"size {i}": n for i, n in enumerate(sizes)})
-            self.weight = init(sizes)
+            check_sizes(self, 0, **{f"size {i}": n for i, n in enumerate(sizes)})
+            self.weight = make_weight(self, init, sizes)
         self.shape = self.weight.shape[0] if self.weight.ndim == 1 else self.weight.shape
-        self.activation = _checked(self, activation)
-        like = self.weight
-        self.bias = zeros(like.shape, like.dtype, device=like.device) if bias else None
+        self.activation = checked_activation(self, activation)
+        self.bias = make_bias(self, bias, self.weight.shape, self.weight)
 
     def __call__(self, x: TensorLike) -> Tensor:
         weight = self.weight
@@ -104,18 +95,18 @@ class Bilinear(Layer):
         in_features: int | tuple[int, int],
         out_features: int,
         activation: Activation = None,
-        bias: bool = True,
+        bias: TensorLike = True,
         *,
         init: Initializer = glorot_uniform,
     ) -> None:
         pair = in_features if isinstance(in_features, tuple | list) else (in_features,) * 2
         if len(pair) != 2:
             raise ValueError(f"Bilinear takes one or two input sizes, but got {in_features}.")
-        self._check_sizes(in1=pair[0], in2=pair[1], out_features=out_features)
+        check_sizes(self, 0, in1=pair[0], in2=pair[1], out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.activation = _checked(self, activation)
-        self.weight = init((out_features, *pair))
-        self.bias = zeros(out_features, self.weight.dtype) if bias else None
+        self.activation = checked_activation(self, activation)
+        self.weight = make_weight(self, init, (out_features, *pair))
+        self.bias = make_bias(self, bias, (out_features,), self.weight)
 
     def __call__(self, x: TensorLike, y: TensorLike = None) -> Tensor:
         if y is None:

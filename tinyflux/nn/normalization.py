@@ -15,6 +15,7 @@ from tinyflux.core import dtypes
 from tinyflux.core.copying import cast
 from tinyflux.core.tensor import Shape, Tensor, TensorLike
 from tinyflux.init import Initializer
+from tinyflux.nn.arguments import checked_activation, make_bias, make_weight
 from tinyflux.nn.layer import Layer
 from tinyflux.ops.activations import Activation
 from tinyflux.ops.axes import as_shape
@@ -28,19 +29,19 @@ class _Norm(Layer):
     _full_precision = True
 
     def _create(
-        self, shape: Shape, activation: Activation, affine: bool, bias: bool, init: Initializer
+        self,
+        shape: Shape,
+        activation: Activation,
+        affine: bool,
+        bias: TensorLike,
+        init: Initializer,
     ) -> None:
         kind = type(self).__name__
         if not shape or not all(isinstance(n, numbers.Integral) and n > 0 for n in shape):
             raise ValueError(f"{kind}: sizes must be positive integers, but got {shape}.")
-        if not (activation is None or callable(activation)):
-            raise TypeError(
-                f"{kind}: the activation must be callable, but got {activation!r}. "
-                "Pass eps and the other options by name."
-            )
-        self.activation, self.affine = activation, affine
-        self.weight = init(shape) if affine else None
-        self.bias = zeros(shape, self.weight.dtype) if self.weight is not None and bias else None
+        self.activation, self.affine = checked_activation(self, activation), affine
+        weight = self.weight = make_weight(self, init, shape) if affine else None
+        self.bias = None if weight is None else make_bias(self, bias, shape, weight)
 
     def _arguments(self) -> list[str]:
         return [text for text in super()._arguments() if self.affine or text != "bias=False"]
@@ -113,7 +114,7 @@ class BatchNorm(_TrackingNorm):
         affine: bool = True,
         *,
         track_stats: bool = True,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = ones,
     ) -> None:
         self.channels = channels
@@ -153,7 +154,7 @@ class InstanceNorm(_TrackingNorm):
         affine: bool = False,
         *,
         track_stats: bool = False,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = ones,
     ) -> None:
         self.channels = channels
@@ -191,7 +192,7 @@ class GroupNorm(_ChannelNorm):
         eps: float = 1e-5,
         affine: bool = True,
         *,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = ones,
     ) -> None:
         self.channels, self.groups, self.eps = channels, groups, _in_range(self, "eps", eps)
@@ -232,7 +233,7 @@ class LayerNorm(_RowNorm):
         eps: float = 1e-5,
         affine: bool = True,
         *,
-        bias: bool = True,
+        bias: TensorLike = True,
         init: Initializer = ones,
     ) -> None:
         self.shape, self.eps = shape, _in_range(self, "eps", eps)
@@ -256,7 +257,7 @@ class RMSNorm(_RowNorm):
         eps: float | None = None,
         affine: bool = True,
         *,
-        bias: bool = False,
+        bias: TensorLike = False,
         init: Initializer = ones,
     ) -> None:
         self.shape, self.eps = shape, None if eps is None else _in_range(self, "eps", eps)

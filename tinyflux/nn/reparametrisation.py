@@ -34,11 +34,11 @@ class WeightNorm(Layer):
         self.g = cast(self._norm(v), v.dtype)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        layer = self.remove()
+        layer = self.merged()
         layer._mode = self.layer.training  # No differentiation knows the copy.
         return layer(*args, **options)
 
-    def remove(self) -> Layer:
+    def merged(self) -> Layer:
         """A plain layer with the weight as it now is. It shares the other parameters."""
         layer, v = copy.copy(self.layer), getattr(self.layer, self.name)
         setattr(layer, self.name, cast(v * (self.g / maximum(self._norm(v), 1e-12)), v.dtype))

@@ -1,10 +1,12 @@
 """One direction of one recurrent layer. csrc/cpu/recurrent/recurrent.cpp describes its kernels."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinyflux import _C
+from tinyflux.core import host
 from tinyflux.core.copying import assign, copy
 from tinyflux.core.fused import Fused
 from tinyflux.core.launch import kernel, launch, row_major
@@ -56,6 +58,7 @@ class Recur(Fused):
     def plain(self, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         x, h, c, weight_ih, weight_hh, bias_ih, bias_hh, lengths = args
         (batch, steps, _), units = x.shape, weight_hh.shape[1]
+        lengths = None if lengths is None else lengths_within(lengths, steps)
         projected = dense(x, weight_ih, bias_ih)
         h = zeros((batch, units), x.dtype, device=x.device) if h is None else copy(h)
         if self.kind is Kind.LSTM:
@@ -107,7 +110,7 @@ class Recur(Fused):
         last_h = _C.empty((batch, units), dtype, device)
         last_c = _C.empty_like(last_h) if self.kind is Kind.LSTM else None
         extra = _C.empty_like(y) if self.kind >= Kind.LSTM else None
-        inputs = _dense(weight_hh, bias_hh, h, c, lengths)
+        inputs = _row_major(weight_hh, bias_hh, h, c, lengths)
         launch(self._forward, y, last_h, last_c, gates, extra, *inputs)
         return y, last_h, last_c, gates, extra
 
@@ -122,7 +125,14 @@ class Recur(Fused):
         dgates, previous = _C.empty_like(gates), _C.empty_like(y)
         dextra = _C.empty_like(y) if kind is Kind.GRU else None
         dh, dc = _C.empty_like(last_h), None if last_c is None else _C.empty_like(last_c)
-        inputs = *_dense(weight_hh, h, c, lengths), dy[0], *_dense(dy[1], dy[2]), y, gates, extra
+        inputs = (
+            *_row_major(weight_hh, h, c, lengths),
+            dy[0],
+            *_row_major(dy[1], dy[2]),
+            y,
+            gates,
+            extra,
+        )
         launch(self._backward, dgates, dextra, previous, dh, dc, *inputs)
 
         def flat(a: Any) -> Tensor:
@@ -148,7 +158,22 @@ class Recur(Fused):
         return [dx, dh, dc, dweight_ih, dweight_hh, dbias_ih, dbias_hh]
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+def lengths_within(lengths: Tensor, steps: int) -> Tensor:
+    """`lengths`, refused as the kernels do unless each is from 0 to `steps`; in a replay too."""
+    return host.through_numpy("lengths", functools.partial(_within, steps), lengths)[0]
+
+
+def _within(steps: int, lengths: host.NDArray) -> host.NDArray:
+    for sequence, length in enumerate(lengths.tolist()):
+        if not 0 <= length <= steps:
+            raise ValueError(
+                f"lengths must be from 0 to the {steps} steps of the input, but sequence "
+                f"{sequence} has {length}."
+            )
+    return lengths.copy()
+
+
+def _row_major(*tensors: Tensor | None) -> list[Tensor | None]:
     return [x if x is None else row_major(x) for x in tensors]
 
 
