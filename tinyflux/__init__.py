@@ -25,7 +25,8 @@ from tinyflux.ops import inspection as _inspection
 from tinyflux.ops import linalg, random
 from tinyflux.ops import methods as _methods
 from tinyflux.ops.namespace import *  # noqa: F403
-from tinyflux.optim.optimiser import adjust, scale_loss, setup, update
+from tinyflux.optim.optimiser import adjust, scale_loss, setup
+from tinyflux.optim.updating import update
 from tinyflux.training import callbacks
 from tinyflux.training.loop import train
 from tinyflux.training.profiling import profile

@@ -48,7 +48,7 @@ def convert(source: Path, target: Path) -> None:
     """Rewrite any checkpoint that tinyflux reads as one safetensors file."""
     if target.suffix in (".pt", ".pth", ".bin", ".npz", ".jld2", ".json", ".onnx", ".gguf"):
         raise ValueError(f"convert writes only safetensors; use {target.stem}.safetensors.")
-    tinyflux.save(target, formats.read(source))
+    tinyflux.save(target, formats.read(source, thorough=True))
 
 
 def _print_table(rows: Sequence[tuple[str, str]]) -> None:

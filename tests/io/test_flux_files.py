@@ -64,6 +64,25 @@ def test_convolutions_are_flipped_and_cross_correlations_are_not(jld2):
     assert layer.weight[4, 1, 0, 1].item() == weight[0, 2, 1, 4]
 
 
+def test_a_convolution_that_pads_otherwise_than_flux_s_is_pointed_out(jld2):
+    state = {"weight": julia(4, 3, 1, 1), "bias": False, "groups": 1, "dilation": (1, 1)}
+    path = jld2(m=state | {"stride": (2, 1), "pad": (2, 1, 1, 1)})  # as SamePad() gives
+    with pytest.warns(UserWarning, match=r"Flux's layer had pad=\(\(1, 1\), \(2, 1\)\)"):
+        fx.loadmodel(nn.Conv((3, 4), 1, 1, stride=(1, 2), pad="same", bias=False), path)
+    fx.loadmodel(nn.Conv((3, 4), 1, 1, stride=(1, 2), pad=(1, (2, 1)), bias=False), path)
+
+
+def test_weight_norm_and_the_other_norms(jld2):
+    v, g, norm = julia(2, 3), julia(2, 1), {"β": julia(2), "γ": julia(2), "μ": None}  # noqa: RUF001
+    wrapped = {"layer": {"weight": v, "bias": False}, "g": g, "dims": 2}
+    path = jld2(m={"layers": (wrapped, norm | {"G": 1}, norm | {"affine": True})})
+    dense = nn.WeightNorm(nn.Dense(3, 2, bias=False))
+    model = fx.loadmodel(nn.Chain(dense, nn.GroupNorm(2, 1), nn.InstanceNorm(2, affine=True)), path)
+    assert_allclose(dense.merged().weight, g * v / np.linalg.norm(v, axis=1)[:, None], rtol=1e-6)
+    for layer in model[1:]:
+        assert_array_equal([layer.bias.numpy(), layer.weight.numpy()], list(norm.values())[:2])
+
+
 def test_a_chain_computes_what_flux_does(jld2, tmp_path):
     table, w, b, scale, shift = julia(3, 3), julia(3, 3), julia(3), julia(3), julia(3)
     norm = {name: julia(3) for name in ("β", "γ", "μ", "σ²")}  # noqa: RUF001

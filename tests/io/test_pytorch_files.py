@@ -13,6 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import tinyflux as fx
+from tinyflux.__main__ import main
 
 
 @pytest.fixture(params=["zip", "legacy"])
@@ -186,3 +187,14 @@ def test_fuzzed_files_load_or_raise_checkpoint_error(saved):
             except fx.CheckpointError:
                 outcomes[fx.CheckpointError] += 1
     assert outcomes[dict] > 20 and outcomes[fx.CheckpointError] > 20
+
+
+def test_a_flipped_bit_fails_the_checksum(tmp_path, monkeypatch, capsys):
+    torch.save({"w": torch.full((4,), 1.5)}, path := tmp_path / "model.pt")
+    good, bad = (np.float32([1.5, 1.5, 1.5, last]).tobytes() for last in (1.5, -1.5))
+    path.write_bytes(path.read_bytes().replace(good, bad))
+    with pytest.raises(fx.CheckpointError, match="fails its checksum"):
+        fx.load(path)
+    monkeypatch.setattr("tinyflux.io.pytorch._QUICKLY_VERIFIED_BYTES", 0)
+    assert main(["convert", str(path), str(tmp_path / "model.safetensors")]) == 1
+    assert "fails its checksum" in capsys.readouterr().err

@@ -93,6 +93,25 @@ def test_scalars_are_replaced_in_their_containers(path):
     assert fx.load(path)["pair.high.0"] is True
 
 
+def test_histories_come_back_whatever_their_size(path):
+    saved = {
+        "rows": [{"loss": 0.5, "tags": ["a", None]}, {"loss": 0.25}],
+        "columns": {"loss": [0.5, 0.25], "best": 1},
+        "by_epoch": {1: 0.5, 2: 0.25},
+        "from_zero": {0: 0.5},
+    }
+    fx.save(path, saved)
+    fresh = {"rows": [{"loss": 9}], "columns": {}, "by_epoch": {}, "from_zero": {}}
+    columns = fresh["columns"]
+    assert fx.loadmodel(fresh, path) == saved and fresh["columns"] is columns
+
+
+def test_integers_that_would_wrap_round_are_refused():
+    assert fx.loadmodel(fx.zeros(2, fx.int8), fx.tensor([-128, 127])).tolist() == [-128, 127]
+    with pytest.raises(fx.CheckpointError, match="int8 cannot hold"):
+        fx.loadmodel(fx.zeros(2, fx.int8), fx.tensor([0, 128]))
+
+
 def test_a_tuple_at_the_root_is_made_again(path):
     fx.save(path, (mlp(), 3))
     model = mlp()

@@ -14,6 +14,7 @@ from tests.kernels.agreement import (
 )
 from tests.ops.entry import assert_close
 from tinyflux import nn
+from tinyflux.losses import cross_entropy
 from tinyflux.ops.softmax import sparse_cross_entropy
 
 DTYPES = [fx.float32, fx.float64]
@@ -66,7 +67,7 @@ def test_cross_entropy_matches_pytorch(shape, dtype, reduction, smoothing, weigh
 
     for layout in LAYOUTS[::3]:
         assert_agrees(
-            lambda x: sparse_cross_entropy(x, labels, weight=weight, **options),
+            lambda x: cross_entropy(x, labels, weight=weight, **options),
             reference,
             layout(3 * normal(*shape, dtype=dtype)),
             "cross_entropy",
@@ -77,7 +78,7 @@ def test_masked_classes_and_ignored_rows_make_no_nan():
     x = np.float32([[0, -np.inf, 0], [np.nan, np.inf, 1]])
 
     def loss(x):
-        return sparse_cross_entropy(x, [2, 9], ignore_index=9)
+        return cross_entropy(x, [2, 9], ignore_index=9)
 
     expected = [np.log(2), [[0.5, 0, -0.5], [0, 0, 0]]]
     value, (dx,) = fx.withgradient(loss, x)
@@ -90,7 +91,9 @@ def test_masked_classes_and_ignored_rows_make_no_nan():
 FUNCTIONS = {
     "softmax": nn.softmax,
     "log_softmax": lambda x: nn.log_softmax(x, 0),
-    "cross_entropy": lambda x: sparse_cross_entropy(x, labels_for(x.shape), label_smoothing=0.1),
+    "cross_entropy": lambda x: sparse_cross_entropy(
+        x, fx.tensor(labels_for(x.shape)), label_smoothing=0.1
+    ),
 }
 
 
@@ -101,7 +104,7 @@ def test_forward_mode_and_second_order(name):
 
 def test_class_weights_have_a_gradient():
     fx.check_gradients(
-        lambda x, w: sparse_cross_entropy(x, [0, 3, 3], weight=w), normal(3, 4), normal(4) + 3
+        lambda x, w: cross_entropy(x, [0, 3, 3], weight=w), normal(3, 4), normal(4) + 3
     )
 
 
@@ -123,7 +126,7 @@ def test_empty_input():
         assert [y.shape for y in with_gradients(nn.softmax, np.zeros(shape))] == [shape, shape]
     logits, labels = np.zeros((0, 3)), np.zeros(0, int)
     for reduction, expected in [("sum", 0), ("mean", np.nan), ("none", [])]:
-        y, dx = with_gradients(lambda x, r=reduction: sparse_cross_entropy(x, labels, r), logits)
+        y, dx = with_gradients(lambda x, r=reduction: cross_entropy(x, labels, r), logits)
         np.testing.assert_array_equal(y.numpy(), expected)
         assert dx.shape == (0, 3)
 
@@ -131,7 +134,7 @@ def test_empty_input():
 @pytest.mark.parametrize("label", [3, -1])
 def test_a_bad_label_raises_in_every_mode(label):
     def loss(x):
-        return sparse_cross_entropy(x, np.int8([0, label]))
+        return cross_entropy(x, np.int8([0, label]))
 
     x = fx.ones((2, 3))
     for call in (lambda: loss(x), lambda: fx.gradient(loss, x), lambda: fx.jvp(loss, (x,), (x,))):
@@ -142,8 +145,8 @@ def test_a_bad_label_raises_in_every_mode(label):
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
-        ([[0], [1]], {}, r"\(2, 3\) and \(2, 1\)"),
-        ([0.0, 1.0], {}, "integers"),
+        ([[0], [1]], {}, "Drop the labels"),
+        ([0.0, 1.0], {}, "integer labels"),
         ([0, 1], {"weight": [1.0, 2.0]}, "each of 3 classes"),
         ([0, 1], {"reduction": "average"}, "reduction"),
         ([0, 1], {"label_smoothing": 2}, "label_smoothing"),
@@ -151,4 +154,4 @@ def test_a_bad_label_raises_in_every_mode(label):
 )
 def test_bad_input(labels, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        sparse_cross_entropy(fx.ones((2, 3)), labels, **options)
+        cross_entropy(fx.ones((2, 3)), labels, **options)

@@ -264,6 +264,15 @@ def test_warm_up_starts_at_zero_and_rates_stay_at_the_end():
     assert schedules.one_cycle(1.0, 1)(0) == 1
 
 
+def test_descent_is_plain_gradient_descent_as_in_flux():
+    w = fx.ones(1)
+    fx.update(fx.setup(optim.Descent(0.25), w), w, fx.tensor([2.0]))
+    assert w.tolist() == [0.5]
+
+
+SCALED = optim.MixedPrecision(optim.Adam())
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -271,7 +280,10 @@ def test_warm_up_starts_at_zero_and_rates_stay_at_the_end():
         (lambda: optim.SGD(float("nan")), "SGD: lr"),
         (lambda: optim.Adam(betas=(0.9, 1)), "betas must be at least 0 and below 1"),
         (lambda: optim.Adam(1e-3, 0.9), "betas is a pair"),
-        (lambda: optim.AccumGrad(0), "n must be at least 1"),
+        (lambda: optim.AccumGrad(0), "n must be an integer from 1 up"),
+        (lambda: optim.Chain(optim.ClipNorm(1), SCALED), "around all of them"),
+        (lambda: optim.Partition(len, [SCALED]), "around all of them"),
+        (lambda: optim.MixedPrecision(SCALED), "around all of them"),
         (lambda: optim.Rprop(etas=(2, 3)), "etas"),
         (lambda: optim.Chain(optim.Adam), r"write Adam\(...\)"),
         (lambda: optim.MixedPrecision(None), "takes a rule"),

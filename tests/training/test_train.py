@@ -4,6 +4,7 @@ import copy
 import csv
 import itertools
 import json
+import resource
 import signal
 import struct
 
@@ -144,6 +145,53 @@ def test_a_run_resumes_from_its_checkpoint_with_identical_bits(tmp_path, steps, 
     assert fx.tree_equal(fx.state(resumed), fx.state(whole))
 
 
+@pytest.mark.parametrize("crash", [3, 5, 7])
+@pytest.mark.parametrize("listed", [False, True], ids=["loader", "list"])
+def test_resuming_repeats_no_batch_and_loses_no_callback(tmp_path, listed, crash):
+    def train(*hooks):
+        model, data, opt = start()
+        halve = lambda run: fx.adjust(run.opt, lr=run.opt.lr / 2)  # noqa: E731
+        data = list(data) if listed else data
+        fx.train(loss, model, data, opt, 3, callbacks=[halve, *hooks], progress=False)
+        return fx.state((model, opt))
+
+    checkpoint = callbacks.Checkpoint(tmp_path / "last", steps=2, resume=True)
+    with pytest.raises(MemoryError):
+        train(checkpoint, Crash(crash))
+    assert fx.tree_equal(train(checkpoint), train())
+
+
+def test_a_full_disk_ends_training_with_the_last_checkpoint_and_log_whole(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(run):
+        if run.epoch == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8, limits[1]))
+
+    for hook in callbacks.Checkpoint(tmp_path / "last"), callbacks.CSVLog(tmp_path / "log"):
+        try:
+            with pytest.raises(OSError, match="too large"):
+                fx.train(loss, *start(), epochs=3, callbacks=[fill, hook], progress=False)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["last", "log"]
+    assert fx.load(tmp_path / "last")["epoch"] == 1
+    assert (tmp_path / "log").read_text().splitlines()[1].startswith("1,3,")
+
+
+def test_a_log_that_a_spreadsheet_saved_is_continued_or_kept_aside(tmp_path):
+    log, path = callbacks.CSVLog(tmp_path / "log.csv"), tmp_path / "log.csv"
+    run = callbacks.Run(loss, None, None, None, epochs=2, epoch=2, step=6, metrics={"loss": 0.25})
+    path.write_text("epoch,step,loss\n1,3,0.5\n,,\n", "utf-8-sig")
+    log.on_epoch(run)
+    assert path.read_text() == "epoch,step,loss\n1,3,0.5\n2,6,0.25\n"
+    path.write_text(foreign := "epoch;step;loss\n1;3;0,5\n")
+    with pytest.warns(UserWarning, match=r"now .*log\.csv\.1"):
+        log.on_epoch(run)
+    assert (tmp_path / "log.csv.1").read_text() == foreign
+    assert path.read_text() == "epoch,step,loss\n2,6,0.25\n"
+
+
 def read_scalars(path):
     data = path.read_bytes()
     while data:
@@ -177,6 +225,7 @@ def test_checkpoints_and_logs_are_written(tmp_path):
         ({"data": iter([(X, Y)]), "epochs": 2}, "used up after one epoch"),
         ({"epochs": -1}, "epochs must be"),
         ({"callbacks": [callbacks.EarlyStopping]}, "instance of Callback"),
+        ({"callbacks": callbacks.Callback()}, "in a list"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):
@@ -203,3 +252,8 @@ def test_profile_gives_time_and_memory_for_each_op(tmp_path, capsys):
     spans = [event for event in trace if event["ph"] == "X"]
     assert [event["name"] for event in spans] == [event.name for event in profile.events]
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(spans))
+
+
+def test_a_loss_that_is_only_a_dict_is_refused():
+    with pytest.raises(TypeError, match="but returned dict"):
+        fx.train(lambda model, x, y: {"loss": model(x).sum()}, *start(), progress=False)

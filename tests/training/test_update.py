@@ -3,6 +3,9 @@
 import collections
 import copy
 import dataclasses
+import itertools
+import signal
+import sys
 
 import numpy as np
 import pytest
@@ -243,3 +246,36 @@ def test_resuming_gives_identical_bits(tmp_path, pause, wrap):
     expected, path = advance(start(0), 6), tmp_path / "run.safetensors"
     fx.save(path, advance(start(0), pause))
     assert fx.tree_equal(advance(fx.loadmodel(start(1), path), 6 - pause), expected)
+
+
+def test_ctrl_c_at_any_call_in_an_update_leaves_all_of_it_or_none():
+    model = fx.f16(nn.Dense(2, 2))
+    rule = optim.Chain(optim.AccumGrad(1), optim.SGD(0.1, 0.9))
+    start, grad = (fx.setup(rule, model), model), fx.fmap(fx.ones_like, model)
+    fx.update(*(finished := copy.deepcopy(start)), grad)
+    outcomes, countdown = set(), 0
+
+    def interrupt(frame, event, _):
+        nonlocal countdown
+        if (countdown := countdown - 1) == 0:
+            signal.raise_signal(signal.SIGINT)
+
+    handler, tracer = signal.signal(signal.SIGINT, signal.default_int_handler), sys.gettrace()
+    try:
+        for calls in itertools.count(1):
+            run, countdown = copy.deepcopy(start), calls
+            sys.settrace(interrupt)
+            try:
+                fx.update(*run, grad)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracer)
+            outcomes.add(
+                tuple(fx.tree_equal(fx.state(run), fx.state(x)) for x in (start, finished))
+            )
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert outcomes == {(True, False), (False, True)}

@@ -53,6 +53,8 @@ class DataLoader(Node):
         self.prefetch = _at_least(1, "prefetch", prefetch)
         self.shuffle, self.drop_last = shuffle, drop_last
         self.device = device and resolve_device(device)
+        if not (collate is None or callable(collate)):
+            raise TypeError(f"DataLoader: collate must be a function, but got {collate!r}.")
         self._source = Source(data, collate)
         if seed is None:
             needed = shuffle or self._source.runs_user_code
@@ -107,7 +109,8 @@ class DataLoader(Node):
     def _tasks(self, epoch: int, starts: range) -> list[Task]:
         seed, length = self.seed.item(), self._source.length
         if self.shuffle:
-            order = np.random.default_rng([seed, epoch]).permutation(length)
+            # A saved position must outlive NumPy's version, as `Generator`'s draws need not.
+            order = np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(length)
         else:
             order = np.arange(length)
         if starts:  # Ranks get equal shares of the last batch, which wraps round to fill them.

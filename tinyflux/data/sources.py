@@ -114,7 +114,8 @@ def _collate(samples: Sequence[Any]) -> Any:
     if len(shapes := {np.shape(sample) for sample in samples}) > 1:
         raise ValueError(
             f"DataLoader cannot stack samples of shapes {sorted(shapes)[:4]}. Pad them, or pass "
-            "collate=, a function from a list of samples to a batch."
+            "collate=, a function from a list of samples to a batch. A list is taken as samples, "
+            "so give inputs and labels as a tuple, (x, y)."
         )
     return stack(samples) if isinstance(first, Tensor) else np.stack(samples)
 

@@ -127,7 +127,7 @@ def broadcast_model(caller: str, model: Any) -> None:
 
 def gather(value: Any) -> list[Any]:
     """Every rank's `value`, which may be anything that pickles, in a list by rank."""
-    if world.size == 1:
+    if is_alone("gather"):
         return [value]
     world.agree("gather")
     return list(world.comm.allgather(value))

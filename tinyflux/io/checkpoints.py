@@ -11,7 +11,7 @@ from tinyflux.io import formats, jld2, nesting, safetensors, scalars, torch_name
 from tinyflux.io.atomic import replacing
 from tinyflux.io.flat import Entries, entries_of, unique
 from tinyflux.io.limits import CheckpointError
-from tinyflux.io.mapped import copy_into, tensor_dtype
+from tinyflux.io.mapped import load_into, tensor_dtype
 from tinyflux.io.matching import Match
 from tinyflux.ops.creation import empty
 from tinyflux.tree.structure import Tree, children
@@ -52,7 +52,7 @@ def load(path: PathLike) -> dict[str, Any]:
                 raise CheckpointError(
                     f"tensors cannot hold {key!r} of {path}: it is {value.dtype}."
                 )
-            entries[key] = copy_into(empty(value.shape, dtype), value)
+            entries[key] = load_into(empty(value.shape, dtype), value)
     return entries
 
 
@@ -85,9 +85,10 @@ def loadmodel(tree: Tree, source: Any, strict: bool = True, rename: Rename | Non
     if rename is not None:
         entries = _renamed(entries, rename)
     entries = nesting.align(tree, entries, from_flux)
-    lists = scalars.resized_lists(tree, entries)
-    targets = {k: v for k, v in entries_of(tree).items() if k.rpartition(".")[0] not in lists}
-    match = Match(targets | lists, entries | lists)
+    histories = scalars.resized(tree, entries)
+    inside = tuple(f"{key}." if key else "" for key in histories)
+    targets = {key: x for key, x in entries_of(tree).items() if not key.startswith(inside)}
+    match = Match(targets | histories, entries | histories)
     if problems := match.problems(strict):
         heading = f"{origin} does not fit the model, which is unchanged."
         raise CheckpointError("\n".join([heading, *problems, match.advice]))

@@ -32,6 +32,11 @@ def unique(items: Iterable[tuple[str, Any]]) -> Entries:
     return entries
 
 
+def under(prefix: str, entries: Entries) -> Entries:
+    """The entries whose keys start with `prefix`, without it."""
+    return {key[len(prefix) :]: value for key, value in entries.items() if key.startswith(prefix)}
+
+
 def entries_of(tree: Any, skip_others: bool = False) -> Entries:
     """The live tensors of a tree and its scalars. Functions, and layers' options, are not state."""
     items = []

@@ -3,13 +3,14 @@
 An array arrives with Julia's axes reversed, which already suits whatever is laid out like data.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tinyflux import nn
-from tinyflux.io.flat import ARRAYS, Entries, join
+from tinyflux.io.flat import ARRAYS, Entries, join, under
 from tinyflux.nn.containers import LayerList
 from tinyflux.tree.structure import children, unwrap
 
@@ -42,10 +43,35 @@ def from_flux(tree: Any, entries: Entries) -> Entries:
     pairs = list(_pairs(tree, None, "", "", known, ()))
     spoken_for = {theirs for _, _, theirs in pairs}  # Flux's item 1 is not our item 1.
     for owner, ours, theirs in pairs:
+        if isinstance(owner, nn.Conv | nn.ConvTranspose) and ours.rpartition(".")[2] == "weight":
+            _compare_geometry(owner, under(theirs.removesuffix("weight"), entries))
         if (key := theirs if theirs in entries or ours in spoken_for else ours) in entries:
             left.pop(key, None)
             result[ours] = _laid_out(owner, key, entries)
     return left | result
+
+
+def _compare_geometry(layer: nn.Conv | nn.ConvTranspose, fields: Entries) -> None:
+    """`SamePad()` puts an odd cell low where "same" puts it high, which no shape would reveal."""
+
+    def saved(name: str) -> tuple[Any, ...]:
+        items = under(f"{name}.", fields)
+        return tuple(items.get(str(i)) for i in range(1, len(items) + 1))
+
+    ours, pad = layer._geometry(layer.kernel), saved("pad")
+    lows, highs = (pad, pad) if len(pad) == len(layer.kernel) else (pad[::2], pad[1::2])
+    theirs = {
+        "stride": saved("stride"),
+        "dilation": saved("dilation"),
+        "pad": tuple(zip(lows, highs, strict=False)),
+    }
+    for name, value in theirs.items():
+        if value and value[::-1] != getattr(ours, name):
+            warnings.warn(
+                f"{layer._title()} has {name}={getattr(ours, name)}, but Flux's layer had "
+                f"{name}={value[::-1]}. Pass that to compute the same numbers.",
+                stacklevel=5,
+            )
 
 
 def _with_our_cells(entries: Entries) -> Entries:

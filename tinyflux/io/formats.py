@@ -20,10 +20,13 @@ FOLDER_ENTRIES = (
 """What stands for a folder, in order of preference."""
 
 
-def read(path: Path) -> Entries:
-    """The entries of a checkpoint. Its arrays are read-only, and mostly not yet in memory."""
+def read(path: Path, thorough: bool = False) -> Entries:
+    """The entries of a checkpoint. Its arrays are read-only, and mostly not yet in memory.
+
+    `thorough` verifies every checksum that the file has, however long that takes.
+    """
     path = _in_folder(path) if path.is_dir() else path
-    entries = _read_file(path, is_shard=False)
+    entries = _read_file(path, thorough, is_shard=False)
     skipped = {key: value for key, value in entries.items() if isinstance(value, Skipped)}
     if skipped:
         shown = [f"{key!r} ({value.kind})" for key, value in list(skipped.items())[:8]]
@@ -57,19 +60,19 @@ def _in_folder(folder: Path) -> Path:
     raise CheckpointError(f"the folder {folder} has none of {', '.join(FOLDER_ENTRIES)}.")
 
 
-def _read_file(path: Path, is_shard: bool) -> Entries:
+def _read_file(path: Path, thorough: bool, is_shard: bool) -> Entries:
     with reading(path) as file:
         head = file[:32]
         if head[4:9] == b"\0\0\0\0{":
             return safetensors.read(file)
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return _read_archive(Archive(file))
+            return _read_archive(Archive(file), thorough)
         if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
             return pytorch.read_legacy(file)
         if head.startswith((b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")):
             return jld2.read(file)
         if text.opening(file).startswith("{") and not is_shard:
-            return shards.read(file, lambda shard: _read_file(shard, is_shard=True))
+            return shards.read(file, lambda shard: _read_file(shard, thorough, is_shard=True))
         text.reject_stand_ins(file)
         if head[8:10] == b'{"':  # with an impossible length before it
             return safetensors.read(file)
@@ -78,10 +81,10 @@ def _read_file(path: Path, is_shard: bool) -> Entries:
         )
 
 
-def _read_archive(archive: Archive) -> Entries:
+def _read_archive(archive: Archive, thorough: bool) -> Entries:
     for name in archive.members:
         if name.count("/") <= 1 and name.rpartition("/")[2] == "data.pkl":
-            return pytorch.read_zip(archive, name.removesuffix("data.pkl"))
+            return pytorch.read_zip(archive, name.removesuffix("data.pkl"), thorough)
     if archive.members and not any(name.endswith(".npy") for name in archive.members):
         raise CheckpointError(
             f"it is a zip archive of {list(archive.members)[:3]}, not a PyTorch or .npz file. "

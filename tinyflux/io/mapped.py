@@ -84,7 +84,7 @@ def pieces(array: NDArray) -> Iterator[tuple[tuple[Any, ...], NDArray]]:
             file.release(array[index])
 
 
-def copy_into(target: Tensor, source: NDArray | Tensor) -> Tensor:
+def load_into(target: Tensor, source: NDArray | Tensor) -> Tensor:
     """`target[...] = source`, by ordinary writes, so that views saved for a gradient survive."""
     if isinstance(source, Tensor):
         return copying.assign(target, source.to(target.device))

@@ -10,7 +10,7 @@ import numpy as np
 from tinyflux.core import copying, dtypes, host
 from tinyflux.core.tensor import Tensor
 from tinyflux.io.flat import ARRAYS, Entries
-from tinyflux.io.mapped import copy_into, pieces, tensor_dtype
+from tinyflux.io.mapped import load_into, pieces, tensor_dtype
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.creation import empty_like
 from tinyflux.tree.identity import elements, retie
@@ -86,6 +86,8 @@ class Match:
             dtype in dtypes.FLOATS and target.dtype not in dtypes.FLOATS
         ):
             fault = f"{target.dtype} in the model cannot hold the checkpoint's {value.dtype}"
+        elif _overflows(value, target.dtype):
+            fault = f"the checkpoint has values that the model's {target.dtype} cannot hold"
         elif target.size and not _writable(target):
             fault = "read-only in the model; give the model a copy"
         else:
@@ -132,7 +134,16 @@ class Match:
             for target, x in self.writes
         ]
         for target, value in writes:
-            copy_into(target, value)
+            load_into(target, value)
+
+
+def _overflows(value: Any, dtype: dtypes.DType) -> bool:
+    """Whether integers would wrap round."""
+    if dtype.kind not in "iu" or not value.size or np.can_cast(value.dtype, dtype):
+        return False
+    return (
+        not np.iinfo(dtype).min <= value.min().item() <= value.max().item() <= np.iinfo(dtype).max
+    )
 
 
 def _writable(target: Any) -> bool:
@@ -144,7 +155,7 @@ def _writable(target: Any) -> bool:
 def _agree(a: Tensor, for_a: Any, b: Tensor, for_b: Any) -> bool:
     """Whether two views of one parameter are given the same values."""
     if a.shape != b.shape or a._strides != b._strides:
-        for_a = retie([a, b], copy_into(empty_like(a, tensor_dtype(for_a.dtype)), for_a))[1]
+        for_a = retie([a, b], load_into(empty_like(a, tensor_dtype(for_a.dtype)), for_a))[1]
     left, right = (host.download(x) if isinstance(x, Tensor) else x for x in (for_a, for_b))
     if left.__array_interface__ == right.__array_interface__:  # PyTorch stores a tie once.
         return True

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tinyflux.io import flux_names, torch_names
-from tinyflux.io.flat import Entries, entries_of, unique
+from tinyflux.io.flat import Entries, entries_of, under, unique
 from tinyflux.io.limits import CheckpointError
 
 _WRAPPER = re.compile(r"(model|net|network|weights|params|state_dict|model_state(_dict)?)\.")
@@ -20,7 +20,7 @@ def align(tree: Any, entries: Entries, from_flux: bool) -> Entries:
     entries = unique((_without(noise, key), value) for key, value in entries.items())
     translate = flux_names.from_flux if from_flux else torch_names.from_torch
     parts = {
-        prefix: translate(tree, _under(prefix, entries)) for prefix in _prefixes(entries, from_flux)
+        prefix: translate(tree, under(prefix, entries)) for prefix in _prefixes(entries, from_flux)
     }
     scores = {prefix: len(wanted & part.keys()) for prefix, part in parts.items()}
     best, *rivals = (prefix for prefix, score in scores.items() if score == max(scores.values()))
@@ -35,10 +35,6 @@ def align(tree: Any, entries: Entries, from_flux: bool) -> Entries:
 def _without(noise: set[str], key: str) -> str:
     *parents, last = key.split(".")
     return ".".join([*(part for part in parents if part not in noise), last])
-
-
-def _under(prefix: str, entries: Entries) -> Entries:
-    return {key[len(prefix) :]: value for key, value in entries.items() if key.startswith(prefix)}
 
 
 def _prefixes(entries: Entries, from_flux: bool) -> list[str]:

@@ -24,6 +24,7 @@ from tinyflux.io.mapped import MappedFile
 from tinyflux.io.pickles import PERSISTENT, Call, Global, Pickle, items_of
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_QUICKLY_VERIFIED_BYTES = 16 << 20
 
 _STORAGES = {
     **{"Bool": "bool", "Byte": "uint8", "Untyped": "uint8", "Char": "int8", "Short": "int16"},
@@ -40,7 +41,9 @@ _MODULE = Skipped("pickled module")
 _EXPORT = "In PyTorch, save its weights instead: torch.save(model.state_dict(), path)."
 
 
-def read_zip(archive: Archive, folder: str) -> Entries:
+def read_zip(archive: Archive, folder: str, thorough: bool) -> Entries:
+    """A checksum takes several times as long as a load, so a large file's need `thorough`."""
+    verify = thorough or len(archive.file) <= _QUICKLY_VERIFIED_BYTES
     if f"{folder}constants.pkl" in archive.members:
         raise CheckpointError(f"it is a TorchScript program, not a state dict. {_EXPORT}")
     order = f"{folder}byteorder"
@@ -51,7 +54,7 @@ def read_zip(archive: Archive, folder: str) -> Entries:
 
     @functools.cache
     def storage(key: str) -> NDArray:
-        return archive.bytes_of(f"{folder}data/{key}", verify=False)  # Nor does PyTorch verify.
+        return archive.bytes_of(f"{folder}data/{key}", verify)
 
     return _entries(pickle, storage, archive.file)
 

@@ -1,5 +1,6 @@
 """Losses on classes."""
 
+from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.copying import cast
 from tinyflux.core.program import Expr
@@ -19,9 +20,10 @@ def _scores_and_target(name: str, scores: TensorLike, target: TensorLike) -> tup
     scores = widened(scores, target)
     if type(target) is not Tensor:
         target = asarray(target, device=scores.device)
-    if scores.ndim and target.shape == scores.shape[:-1] and not target._is_float:
+    has_classes = scores.shape[-1:] not in ((), (0,))
+    if has_classes and target.shape == scores.shape[:-1] and not target._is_float:
         return scores, target
-    if scores.ndim and target.shape == scores.shape and (target._is_float or target.shape[-1] > 1):
+    if has_classes and target.shape == scores.shape and (target._is_float or target.shape[-1] > 1):
         return scores, cast(target, scores.dtype)
     raise ValueError(
         f"{name}: a prediction of shape {scores.shape}, with classes on the last axis, needs "
@@ -76,14 +78,15 @@ def cross_entropy(
     0.6931
     """
     logits, target = _scores_and_target("cross_entropy", prediction, target)
+    check_reduction("cross_entropy", reduction)
+    smoothing = check_range("cross_entropy", "label_smoothing", label_smoothing, 1)
+    weight = None if weight is None else _class_weights("cross_entropy", weight, logits)
     if not target._is_float:
-        return sparse_cross_entropy(
-            logits, target, reduction, weight, ignore_index, label_smoothing
-        )
-    if smoothing := check_range("cross_entropy", "label_smoothing", label_smoothing, 1):
+        return sparse_cross_entropy(logits, target, reduction, weight, ignore_index, smoothing)
+    if smoothing:
         target = target * (1 - smoothing) + smoothing / logits.shape[-1]
     if weight is not None:
-        target = target * _class_weights("cross_entropy", weight, logits)
+        target = target * weight
     losses = _expected_surprise(log_softmax(logits), target).sum(-1)
     return reduced("cross_entropy", losses, reduction)
 
@@ -146,12 +149,20 @@ def binary_cross_entropy(
     """
     name = "binary_cross_entropy"
     logits, y = paired(name, prediction, target)
-    factors = [
-        None if w is None else asarray(w, logits.dtype, device=logits.device)._broadcast(y.shape)
-        for w in (weight, pos_weight)
-    ]
-    losses = _binary_cross_entropy(logits, y, 1.0 if factors[1] is None else factors[1])
-    return reduced(name, losses if factors[0] is None else losses * factors[0], reduction)
+    positive = 1.0 if pos_weight is None else _factors("pos_weight", pos_weight, logits)
+    losses = _binary_cross_entropy(logits, y, positive)
+    losses = losses if weight is None else losses * _factors("weight", weight, logits)
+    return reduced(name, losses, reduction)
+
+
+def _factors(option: str, values: TensorLike, logits: Tensor) -> Tensor:
+    factors = asarray(values, logits.dtype, device=logits.device)
+    if _C.broadcast_shapes(factors.shape, logits.shape) != logits.shape:
+        raise ValueError(
+            f"binary_cross_entropy: {option} must broadcast to the prediction's shape, "
+            f"{logits.shape}, but has shape {factors.shape}."
+        )
+    return factors
 
 
 @fuse()

@@ -147,45 +147,19 @@ _cross_entropy_op = functools.lru_cache(maxsize=64)(_CrossEntropy)
 
 
 def sparse_cross_entropy(
-    logits: TensorLike,
-    labels: TensorLike,
+    logits: Tensor,
+    labels: Tensor,
     reduction: str = "mean",
-    weight: TensorLike = None,
+    weight: Tensor | None = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """PyTorch's cross-entropy of `logits` (..., C) against integer `labels` (...).
+    """`losses.cross_entropy` of integer labels, for a caller that has checked shapes and options.
 
-    `reduction` is "mean", "sum" or "none". The mean is weighted by `weight[labels]`, and leaves out
-    rows whose label is `ignore_index`. Any other label outside `range(C)` raises `IndexError`.
+    A label that is neither `ignore_index` nor in `range(C)` raises `IndexError`.
     """
-    logits = _floats(logits)
-    if type(labels) is not Tensor:
-        labels = asarray(labels, device=logits.device)
-    shape = logits.shape
-    if labels._is_float:
-        raise TypeError(f"cross_entropy: labels must be integers, but got {labels.dtype}.")
-    if not shape or not shape[-1] or labels.shape != shape[:-1]:
-        raise ValueError(
-            "cross_entropy: logits (..., classes) need labels (...), but got shapes "
-            f"{shape} and {labels.shape}. Put the classes on the last axis."
-        )
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"cross_entropy: reduction is one of {_REDUCTIONS}, not {reduction!r}.")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(
-            f"cross_entropy: label_smoothing must be from 0 to 1, but got {label_smoothing}."
-        )
-    if weight is not None:
-        weight = asarray(weight, dtypes.widened(logits.dtype), device=logits.device)
-        if weight.shape != shape[-1:]:
-            raise ValueError(
-                f"cross_entropy: weight needs one number for each of {shape[-1]} classes, but has "
-                f"shape {weight.shape}."
-            )
-    op = _cross_entropy_op(
-        reduction, None if ignore_index is None else operator.index(ignore_index)
-    )
+    ignored = None if ignore_index is None else operator.index(ignore_index)
+    op = _cross_entropy_op(reduction, ignored)
     # The kernel has no gradient for the class weights.
     compute = op.plain if is_active(weight) else op
-    return compute(logits, cast(labels, dtypes.int64), weight, float(label_smoothing))
+    return compute(logits, cast(labels, dtypes.int64), weight, label_smoothing)

@@ -1,6 +1,6 @@
 """Rules that decide when, in what order and on which parameters other rules run."""
 
-import operator
+import numbers
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,7 @@ class Chain(Rule):
         for rule in rules:
             check_rule("optim.Chain", rule)
         object.__setattr__(self, "rules", rules)
+        _check_unscaling(self._stages())
 
     def __repr__(self) -> str:
         return f"Chain({', '.join(map(repr, self.rules))})"
@@ -58,6 +59,7 @@ class Partition(Rule):
         for rule in self._keyed().values():
             if rule is not None:
                 check_rule("Partition", rule)
+                _check_unscaling([self, *rule._stages()])
 
     def _keyed(self) -> Mapping[Any, Rule | None]:
         return self.rules if isinstance(self.rules, Mapping) else dict(enumerate(self.rules))
@@ -125,8 +127,8 @@ class AccumGrad(Rule):
     _linear = True
 
     def __post_init__(self) -> None:
-        operator.index(self.n)
-        self._require("n", 1)
+        if not isinstance(self.n, numbers.Integral) or self.n < 1:
+            raise ValueError(f"AccumGrad: n must be an integer from 1 up, but got {self.n!r}.")
 
     def _start(self, parameters: Parameters) -> dict[str, Any]:
         return {
@@ -163,9 +165,19 @@ class MixedPrecision(Rule):
         check_rule("MixedPrecision", self.rule)
         self._require("scale", _SMALLEST_SCALE, _LARGEST_SCALE)
         self._require("growth_interval", 1)
+        _check_unscaling(self._stages())
 
     def _stages(self) -> Sequence[Rule]:
         return after_averages(LossScale(self.scale, self.growth_interval), self.rule)
+
+
+def _check_unscaling(stages: Sequence[Rule]) -> None:
+    """A rule that came before the unscaling would silently work on the scaled gradient."""
+    if any(isinstance(stage, LossScale) for stage in [x for x in stages if not x._linear][1:]):
+        raise ValueError(
+            "MixedPrecision must unscale the gradient before other rules see it. Put it around "
+            "all of them, once: MixedPrecision(Chain(ClipNorm(1.0), Adam()))."
+        )
 
 
 def after_averages(stage: Rule, rule: Rule) -> list[Rule]:

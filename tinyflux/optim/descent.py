@@ -26,7 +26,7 @@ _Value = TypeVar("_Value", Expr, Tensor)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Descent(Rule):
-    """A rule that is one formula for each element, and so one launch for each parameter.
+    """`p -= lr * g`; and the base of rules that are one formula for each element, and one launch.
 
     Subclass it as a frozen dataclass of settings, name the state in `slots`, and write `formula`
     with elementwise functions. `lr` is a number, a tensor, or a schedule `step -> lr`.
@@ -61,6 +61,8 @@ class Descent(Rule):
 
     def formula(self, g: Expr, lr: Expr, *state: Any) -> Exprs:
         """What to subtract from the parameter, followed by the new value of each slot."""
+        if type(self) is Descent:
+            return (lr * g,)
         raise NotImplementedError(f"{type(self).__name__} must define formula(self, g, lr, ...).")
 
     def _advance(self, *scalars: Any) -> Exprs:
@@ -84,7 +86,7 @@ class Descent(Rule):
             )
         elif not callable(self.lr):
             self._require("lr")
-        for name in ("eps", "weight_decay", "momentum"):
+        for name in ("eps", "weight_decay", "momentum", "momentum_decay", "ns_steps"):
             if hasattr(self, name):
                 self._require(name)
         if betas := getattr(self, "betas", None):

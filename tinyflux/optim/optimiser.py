@@ -1,32 +1,24 @@
-"""Binding a rule to a model: `setup`, `update`, `adjust` and `scale_loss`."""
+"""Binding a rule to a model with `setup`, and reading or changing its settings afterwards."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tinyflux.core import dtypes
 from tinyflux.core.copying import assign, cast
-from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray
-from tinyflux.ops.logic import equal
-from tinyflux.ops.ufunc import fuse, select
 from tinyflux.optim.combinators import LossScale, Partition
 from tinyflux.optim.descent import Descent, set_rate
-from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, Step, check_rule
-from tinyflux.optim.schedules import evaluate
-from tinyflux.transforms.annotations import Duplicated
+from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, check_rule
 from tinyflux.tree.hidden import hidden_layers
 from tinyflux.tree.identity import elements, is_frozen
 from tinyflux.tree.mapping import parameters
-from tinyflux.tree.structure import BUFFER, Node, Path, name_of, tensors, unwrap
-
-_NO_MATCH = "Pass the model that this optimiser was set up for, or call setup again."
+from tinyflux.tree.structure import BUFFER, Node, Path, tensors
 
 
 class Optimiser(Node):
@@ -49,7 +41,7 @@ class Optimiser(Node):
         }
         self.state = Pipeline(rule, found | self.master)
         # A frozenset, as neither the walk of a tree nor a compiled call's guard looks into one.
-        self._known = frozenset((path, p.shape, p.dtype) for path, p in _distinct_parameters(model))
+        self._known = frozenset((path, p.shape, p.dtype) for path, p in distinct_parameters(model))
 
     @property
     def lr(self) -> float:
@@ -68,6 +60,13 @@ class Optimiser(Node):
         return f"Optimiser({', '.join(repr(_current(stage)) for stage in self.state)})"
 
 
+def check_optimiser(caller: str, opt: object) -> None:
+    if type(opt) is not Optimiser:
+        raise TypeError(
+            f"{caller} takes what setup(rule, model) returned, but got {type(opt).__name__}."
+        )
+
+
 def _current(stage: Stage) -> Rule:
     """The stage's rule, with the rate that `adjust` or a load has given it since."""
     if isinstance(rule := stage.rule, Descent) and not callable(rule.lr):
@@ -75,7 +74,7 @@ def _current(stage: Stage) -> Rule:
     return rule
 
 
-def _distinct_parameters(model: Any) -> list[tuple[Path, Tensor]]:
+def distinct_parameters(model: Any) -> list[tuple[Path, Tensor]]:
     first: dict[Hashable, tuple[Path, Tensor]] = {}
     for path, x, role in tensors(model):
         if role is not BUFFER and x._is_float:
@@ -89,7 +88,7 @@ def setup(rule: Rule, model: Any) -> Optimiser:
     Frozen parameters get state too, so that they can be thawed later. Half-precision parameters
     get float32 state and master weights.
 
-    >>> from tinyflux import gradient, optim, tensor
+    >>> from tinyflux import gradient, optim, tensor, update
     >>> w = tensor([1.0, 2.0])
     >>> opt = setup(optim.SGD(0.25), w)
     >>> update(opt, w, *gradient(lambda w: (w * w).sum(), w))
@@ -143,131 +142,6 @@ def _check_disjoint(views: Parameters) -> None:
         own[...] = number
 
 
-def update(opt: Optimiser, model: Any, grad: Any = ..., *, skip: Tensor | None = None) -> None:
-    """Takes one step, changing `model` and `opt` in place.
-
-    `grad` is the model's gradient, and may be left out if the model is a `Duplicated`. Frozen
-    parameters, and those whose gradient is None, do not move. Nor does anything if `skip`, a
-    boolean tensor, is set. Inside a differentiation, the step is differentiated too.
-    """
-    if type(opt) is not Optimiser:
-        raise TypeError(
-            f"update takes what setup(rule, model) returned, but got {type(opt).__name__}."
-        )
-    if grad is ...:
-        if not isinstance(model, Duplicated):
-            raise TypeError("update needs a gradient, unless the model is a Duplicated.")
-        grad = model.dval
-    stages = stages_of(opt.state)
-    step = _matched(opt, model, grad, _device(stages))
-    if not step.names:
-        return
-    if skip is not None:
-        skip = asarray(skip, dtypes.bool, device=step.parameters[0].device)
-        if skip.ndim:
-            raise ValueError(f"update: skip must be one boolean, but has shape {skip.shape}.")
-        step = step._replace(skip=skip)
-    for stage in stages:  # First, since a schedule of the user's may raise.
-        if callable(lr := getattr(stage.rule, "lr", None)):
-            evaluate(lr, stage.step, stage.lr)
-    if not opt.master:
-        return opt.state.finish(step)
-    pairs = [(opt.master.get(name, p), p) for name, p in zip(*step[:2], strict=True)]
-    halves = [(master, p) for master, p in pairs if master is not p]
-    for master, p in halves:
-        _refresh(master, cast(master, p.dtype), p, out=master)
-    opt.state.finish(step._replace(parameters=[master for master, _ in pairs]))
-    for master, p in halves:
-        assign(p, master)
-
-
-@fuse()
-def _refresh(master: Expr, rounded: Expr, p: Expr) -> Expr:
-    """The master keeps its extra digits, unless the parameter has been set since, as by a load."""
-    return p + select(equal(rounded, p), master - rounded, 0)
-
-
-def _matched(opt: Optimiser, model: Any, grad: Any, device: str | None) -> Step:
-    """The parameters that are to move, with their gradients, once all have been checked."""
-    known, found = opt._known, _distinct_parameters(model)
-    if len(found) != len(known):
-        _refuse(opt, found)
-    names, moving, gradients = [], [], []
-    for path, p in found:
-        name, shape, dtype = _name(path), p.shape, p.dtype
-        if (path, shape, dtype) not in known:
-            _refuse(opt, found)
-        if device and p.device != device:
-            raise ValueError(
-                f"update: {name!r} is on {p.device}, but the optimiser is on {device}. {_NO_MATCH}"
-            )
-        if (g := _follow(grad, path)) is None or is_frozen(p):
-            continue
-        wide = dtypes.float32 if name in opt.master else dtype
-        if type(g) is not Tensor or g.dtype is not wide or g.shape != shape or g.device != p.device:
-            g = _converted(name, g, p, wide)
-        if p._readonly:
-            raise ValueError(f"update: {name!r} is read-only. Use a .copy() of it.")
-        names.append(name)
-        moving.append(p)
-        gradients.append(g)
-    return Step(names, moving, gradients)
-
-
-_name = functools.lru_cache(maxsize=1 << 14)(name_of)
-
-
-def _refuse(opt: Optimiser, found: list[tuple[Path, Tensor]]) -> NoReturn:
-    before = {name_of(path): f"{dtype}{list(shape)}" for path, shape, dtype in opt._known}
-    now = {name_of(path): f"{p.dtype}{list(p.shape)}" for path, p in found}
-    name = next((x for x in (*now, *sorted(before)) if now.get(x) != before.get(x)), "")
-    hint = "" if name in before else " If it is not to be trained, list it in its layer's buffers."
-    raise ValueError(
-        f"update: the parameter {name!r} is {now.get(name, 'absent')}, but at setup it was "
-        f"{before.get(name, 'absent')}. {_NO_MATCH}{hint}"
-    )
-
-
-def _device(stages: list[Stage]) -> str | None:
-    for stage in stages:
-        for value in vars(stage).values():
-            if type(value) is Tensor:
-                return value.device
-    return None
-
-
-def _follow(grad: Any, path: Path) -> Any:
-    """What the gradient has at `path`. None stands for a whole subtree."""
-    try:
-        for key in path:
-            if grad is None:
-                break
-            if isinstance(grad, Node):
-                grad = vars(unwrap(grad) if grad._stands_for else grad)[key]
-            elif isinstance(grad, dict) or (type(key) is int and isinstance(grad, list | tuple)):
-                grad = grad[key]
-            else:
-                grad = getattr(grad, key)
-    except (LookupError, AttributeError, TypeError):
-        raise ValueError(
-            f"update: the gradient must have the model's structure, but has no {name_of(path)!r}. "
-            "gradient returns a tuple, so unpack it: (grad,) = fx.gradient(loss, model)."
-        ) from None
-    return grad
-
-
-def _converted(name: str, g: Any, p: Tensor, dtype: dtypes.DType) -> Tensor:
-    if isinstance(g, Tensor | np.ndarray | np.generic | float | list):
-        g = asarray(g, dtype, device=p.device)
-        if g.shape == p.shape:
-            return g
-    raise ValueError(
-        f"update: the gradient of {name or 'the parameter'} must have shape {p.shape}, but is "
-        f"{getattr(g, 'shape', None) or type(g).__name__}. gradient returns a tuple, with one tree "
-        "for each argument."
-    )
-
-
 def stages_of(pipeline: Pipeline, part: Any = None) -> list[Stage]:
     """The stages at any depth: all of them, or those under the key `part` of a `Partition`."""
     found = []
@@ -286,10 +160,7 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
     `part` restricts it to the rules under that key of a `Partition`. `lr` may be a number, a tensor
     or a schedule. A compiled step follows a new number without being recorded again.
     """
-    if type(opt) is not Optimiser:
-        raise TypeError(
-            f"adjust takes what setup(rule, model) returned, but got {type(opt).__name__}."
-        )
+    check_optimiser("adjust", opt)
     if not settings:
         raise TypeError("adjust takes settings by name, as in adjust(opt, lr=1e-4), but got none.")
     plan, unused = [], set(settings)
@@ -319,6 +190,7 @@ def adjust(opt: Optimiser, part: Any = None, /, **settings: Any) -> Optimiser:
 
 def scale_loss(opt: Optimiser, loss: TensorLike) -> Tensor:
     """`loss` times the current scale of `MixedPrecision`; `loss` itself under any other rule."""
+    check_optimiser("scale_loss", opt)
     loss = asarray(loss)
     for stage in opt.state:
         if isinstance(stage.rule, LossScale):

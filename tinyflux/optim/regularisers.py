@@ -1,6 +1,5 @@
 """Rules without state, which go before or after another in a `Chain`."""
 
-import math
 from dataclasses import dataclass
 
 from tinyflux.core import dtypes
@@ -58,7 +57,7 @@ class ClipNorm(Rule):
     limit: float = 10.0
 
     def __post_init__(self) -> None:
-        self._require("limit", 0, math.inf)
+        self._require("limit")
 
     def _transform(self, state: Stage, step: Step) -> Step:
         gradients = list(step.gradients)

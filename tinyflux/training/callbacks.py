@@ -3,18 +3,17 @@
 Under `distributed`, metrics are averaged over the ranks, and rank 0 alone writes files.
 """
 
-import csv
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 from tinyflux import distributed
-from tinyflux.backend.extras import require
 from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import loadmodel, save
 from tinyflux.ops import random
+from tinyflux.training.logs import CSVLog, TensorBoardLog
 from tinyflux.training.run import Averages, Callback, Run, arguments, check_batches, metrics_of
 from tinyflux.tree.conversion import cpu
 from tinyflux.tree.mapping import state
@@ -92,9 +91,10 @@ class EarlyStopping(Callback):
 class Checkpoint(Callback):
     """Saves all that resuming takes, every `every` epochs and at the last, or every `steps` steps.
 
-    The file holds "model", "opt", "rng", "epoch", "step" and, for a `DataLoader`, "data". `path`
-    may contain `{epoch}` and `{step}`. With `resume`, training continues from the file if it
-    exists, and `epochs` counts those already done.
+    The file holds "model", "opt", "rng", "epoch", "step", "batch" and, for a `DataLoader`, "data".
+    `path` may contain `{epoch}` and `{step}`. With `resume`, training continues from the file if it
+    exists, and `epochs` counts those already done. A `DataLoader` or a list continues with its next
+    batch; other data starts the epoch again.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Checkpoint(Callback):
             raise ValueError(
                 f"Checkpoint: intervals must be positive, but got {every} and {steps}."
             )
-        if resume and self._file(0, 0) != self._file(1, 1):
+        if self._file(0, 0) != self._file(1, 1) and resume:
             raise ValueError(f"Checkpoint resumes from one fixed file, but got {self.path!r}.")
 
     def on_start(self, run: Run) -> None:
@@ -119,83 +119,45 @@ class Checkpoint(Callback):
         if self.resume and len(set(distributed.gather(exists))) > 1:
             raise FileNotFoundError(f"only some ranks see {file}. Put it on a shared file system.")
         if exists:
-            loaded = loadmodel(self._contents(run, 0), file)
+            loaded = loadmodel(self._contents(run, 0, 0), file)
             run.epoch, run.step = loaded["epoch"], loaded["step"]
+            run.batch = loaded["batch"] if isinstance(run.data, DataLoader | Sequence) else 0
 
     def on_step(self, run: Run) -> None:
         if self.steps and run.step % self.steps == 0:
-            was_last = isinstance(run.data, DataLoader) and not run.data.position
-            self._save(run, run.epoch + was_last)
+            ended = _was_last_batch(run)
+            self._save(run, run.epoch + ended, 0 if ended else run.batch)
 
     def on_epoch(self, run: Run) -> None:
-        if run.stop or run.epoch == run.epochs or (not self.steps and run.epoch % self.every == 0):
-            self._save(run, run.epoch)
+        # A step that ended the epoch is saved again, with what the callbacks have since done.
+        due = run.step % self.steps == 0 if self.steps else run.epoch % self.every == 0
+        if due or run.stop or run.epoch == run.epochs:
+            self._save(run, run.epoch, 0)
 
     def _file(self, epoch: int, step: int) -> Path:
-        return Path(self.path.format(epoch=epoch, step=step)).expanduser()
+        try:
+            return Path(self.path.format(epoch=epoch, step=step)).expanduser()
+        except (LookupError, ValueError):
+            raise ValueError(
+                "Checkpoint: the path may hold {epoch} and {step}, and any other brace must be "
+                f"doubled, but got {self.path!r}."
+            ) from None
 
-    def _contents(self, run: Run, epoch: int) -> dict[str, Any]:
+    def _contents(self, run: Run, epoch: int, batch: int) -> dict[str, Any]:
         device = next(iter(state(run.model).values())).device
         contents = {"model": run.model, "opt": run.opt, "rng": random.state(device)}
         if isinstance(run.data, DataLoader):
             contents["data"] = run.data
-        return contents | {"epoch": epoch, "step": run.step}
+        return contents | {"epoch": epoch, "step": run.step, "batch": batch}
 
-    def _save(self, run: Run, epoch: int) -> None:
+    def _save(self, run: Run, epoch: int, batch: int) -> None:
         if distributed.rank() == 0:
             file = self._file(epoch, run.step)
             file.parent.mkdir(parents=True, exist_ok=True)
-            save(file, self._contents(run, epoch))
+            save(file, self._contents(run, epoch, batch))
 
 
-class CSVLog(Callback):
-    """Writes a row for each epoch: "epoch", "step", then the metrics. A resumed run appends."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-
-    def on_epoch(self, run: Run) -> None:
-        if distributed.rank() > 0:
-            return
-        rows: list[dict[str, Any]] = []
-        if run.epoch > 1 and self.path.exists():
-            with self.path.open(newline="") as file:
-                rows = [row for row in csv.DictReader(file) if int(row["epoch"]) < run.epoch]
-        rows.append({"epoch": run.epoch, "step": run.step, **run.metrics})
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("w", newline="") as file:  # All of it, as a column may be new.
-            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-            writer.writeheader()
-            writer.writerows(rows)
-
-
-class TensorBoardLog(Callback):
-    """Writes event files to `folder`: "step/loss" every `steps` steps, and "epoch/loss" and so on.
-
-    It needs the `tensorboard` extra.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str], steps: int = 10) -> None:
-        if steps < 1:
-            raise ValueError(f"TensorBoardLog: steps must be positive, but got {steps}.")
-        self.folder, self.steps = os.fspath(folder), steps
-        self._open = require("tensorboardX", "tensorboard", "TensorBoardLog").SummaryWriter
-
-    def on_start(self, run: Run) -> None:
-        self._writer = self._open(self.folder) if distributed.rank() == 0 else None
-
-    def on_step(self, run: Run) -> None:
-        if run.step % self.steps == 0:
-            self._write("step", run.metrics, run.step)
-
-    def on_epoch(self, run: Run) -> None:
-        self._write("epoch", run.metrics, run.epoch)
-
-    def on_end(self, run: Run) -> None:
-        if self._writer is not None:
-            self._writer.close()
-
-    def _write(self, group: str, metrics: dict[str, float], time: int) -> None:
-        if self._writer is not None:
-            for name, value in metrics.items():
-                self._writer.add_scalar(f"{group}/{name}", value, time)
+def _was_last_batch(run: Run) -> bool:
+    if isinstance(run.data, DataLoader):
+        return not run.data.position
+    return isinstance(run.data, Sized) and run.batch >= len(run.data)

@@ -1,9 +1,12 @@
 """`train`."""
 
 import contextlib
+import itertools
 import math
+import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from types import FrameType
 from typing import Any
 
 from tqdm import tqdm
@@ -15,8 +18,9 @@ from tinyflux.data import DataLoader
 from tinyflux.distributed.gradients import averages_over_ranks
 from tinyflux.ops.logic import isfinite, where
 from tinyflux.optim import Optimiser, Rule
-from tinyflux.optim.optimiser import scale_loss, setup, update
-from tinyflux.training.interrupts import uninterrupted
+from tinyflux.optim.interrupts import Uninterrupted
+from tinyflux.optim.optimiser import scale_loss, setup
+from tinyflux.optim.updating import update
 from tinyflux.training.run import Averages, Callback, Run, arguments, check_batches, metrics_of
 from tinyflux.transforms.reverse import withgradient
 from tinyflux.tree.structure import BUFFER, tensors
@@ -57,6 +61,8 @@ def train(
             "or a DataLoader."
         )
     check_batches("train", data)
+    if not isinstance(callbacks, Iterable):
+        raise TypeError("train takes its callbacks in a list, as in callbacks=[callback].")
     hooks = [x if isinstance(x, Callback) else _EachEpoch(x) for x in callbacks]
     run = Run(loss, model, data, opt if isinstance(opt, Optimiser) else setup(opt, model), epochs)
     if isinstance(data, DataLoader) and data._ranks > 1 and not averages_over_ranks(run.opt):
@@ -74,7 +80,7 @@ def train(
         while run.epoch < run.epochs and not run.stop:
             with tqdm(
                 desc=f"epoch {run.epoch + 1}/{run.epochs}",
-                total=_batches_left(data),
+                total=_batches_left(run),
                 unit="step",
                 disable=not progress or distributed.rank() > 0,
             ) as bar:
@@ -99,16 +105,24 @@ class _EachEpoch(Callback):
         self._function(run)
 
 
-def _batches_left(data: Iterable[Any]) -> int | None:
-    if isinstance(data, DataLoader):
-        return len(data._next_pass()[1])
-    return len(data) if isinstance(data, Sized) else None
+def _batches_left(run: Run) -> int | None:
+    if isinstance(run.data, DataLoader):
+        return len(run.data._next_pass()[1])
+    return len(run.data) - run.batch if isinstance(run.data, Sized) else None
+
+
+def _is_eager(frame: FrameType | None) -> bool:
+    """A replay does not call `update`, so nothing else would keep its update whole."""
+    replay = compiled.Compiled.__call__.__code__
+    return all(caller.f_code is not replay for caller, _ in traceback.walk_stack(frame))
 
 
 def _epoch(run: Run, step: Callable[..., Any], hooks: Sequence[Callback], bar: tqdm) -> None:
     averages = Averages()
-    for batch in run.data:
-        with uninterrupted():
+    # A loader keeps its own place.
+    done = 0 if isinstance(run.data, DataLoader) else run.batch
+    for batch in itertools.islice(run.data, done, None):
+        with Uninterrupted(_is_eager):
             run.metrics = metrics_of(step(run.loss, run.model, run.opt, arguments(batch)))
             if not math.isfinite(value := run.metrics["loss"]):
                 raise FloatingPointError(
@@ -116,7 +130,7 @@ def _epoch(run: Run, step: Callable[..., Any], hooks: Sequence[Callback], bar: t
                     "The model is as it was before this batch. Check the data, lower the learning "
                     "rate, or find the op with fx.detect_nan()."
                 )
-            run.step += 1
+            run.step, run.batch = run.step + 1, run.batch + 1
         averages.add(run.metrics, batch)
         for hook in hooks:
             hook.on_step(run)
@@ -128,9 +142,9 @@ def _epoch(run: Run, step: Callable[..., Any], hooks: Sequence[Callback], bar: t
         raise ValueError(
             "train: the data has no batches. With drop_last=True, it needs at least one full batch."
         )
-    run.epoch += not run.stop
     run.metrics = averages.means(over_ranks=True)
     if not run.stop:
+        run.epoch, run.batch = run.epoch + 1, 0
         for hook in hooks:
             hook.on_epoch(run)
     bar.set_postfix(run.metrics, refresh=False)
@@ -144,6 +158,11 @@ def _step(loss: Callable[..., Any], model: Any, opt: Optimiser, batch: tuple[Any
         value = result[0] if isinstance(result, tuple) else result
         if isinstance(value, float):
             raise TypeError("train: the loss is a float, which has no gradient. Leave out .item().")
+        if value is None or isinstance(value, Mapping):
+            raise TypeError(
+                "train: the loss must return a scalar, or a pair of it and a dict of metrics, but "
+                f"returned {type(value).__name__}."
+            )
         return scale_loss(opt, value), result
 
     buffers = [(x, copy(x), x._storage.version) for _, x, role in tensors(model) if role is BUFFER]

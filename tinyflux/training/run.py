@@ -12,7 +12,7 @@ from tinyflux.optim import Optimiser
 from tinyflux.tree.structure import leaves
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Run:
     """A call of `train` in progress."""
 
@@ -25,6 +25,8 @@ class Run:
     """How many epochs have ended."""
     step: int = 0
     """How many batches have been trained on, in all epochs."""
+    batch: int = 0
+    """How many of those are of the epoch in progress."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     """After a step, that step's. After an epoch, its averages, to which callbacks may add."""
     stop: bool = False

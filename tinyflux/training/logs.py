@@ -1,0 +1,84 @@
+"""Callbacks that write metrics to files, from rank 0 alone."""
+
+import csv
+import io
+import itertools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tinyflux import distributed
+from tinyflux.backend.extras import require
+from tinyflux.io.atomic import replacing
+from tinyflux.training.run import Callback, Run
+
+
+class CSVLog(Callback):
+    """Writes a row for each epoch: "epoch", "step", then the metrics. A resumed run appends."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def on_epoch(self, run: Run) -> None:
+        if distributed.rank() > 0:
+            return
+        rows = self._rows_before(run.epoch) if run.epoch > 1 and self.path.exists() else []
+        rows.append({"epoch": run.epoch, "step": run.step, **run.metrics})
+        text = io.StringIO(newline="")  # All of it is written again, as a column may be new.
+        writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as file:
+            file.write(text.getvalue().encode())
+
+    def _rows_before(self, epoch: int) -> list[dict[str, Any]]:
+        """A log that a spreadsheet has made into something else is kept aside, and ends no run."""
+        try:
+            with self.path.open(encoding="utf-8-sig", newline="") as file:
+                rows = [row for row in csv.DictReader(file) if any(row.values())]
+            if any(None in row for row in rows):  # It has more cells than the header.
+                raise ValueError
+            return [row for row in rows if int(row["epoch"]) < epoch]
+        except (KeyError, TypeError, ValueError, csv.Error):
+            names = (f"{self.path}.{number}" for number in itertools.count(1))
+            kept = self.path.rename(next(name for name in names if not os.path.lexists(name)))
+            warnings.warn(
+                f"CSVLog: {self.path} is no longer comma-separated UTF-8 with a column of epochs, "
+                f"so it is now {kept}, and a new log begins.",
+                stacklevel=4,
+            )
+            return []
+
+
+class TensorBoardLog(Callback):
+    """Writes event files to `folder`: "step/loss" every `steps` steps, and "epoch/loss" and so on.
+
+    It needs the `tensorboard` extra.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], steps: int = 10) -> None:
+        if steps < 1:
+            raise ValueError(f"TensorBoardLog: steps must be positive, but got {steps}.")
+        self.folder, self.steps = os.fspath(folder), steps
+        self._open = require("tensorboardX", "tensorboard", "TensorBoardLog").SummaryWriter
+
+    def on_start(self, run: Run) -> None:
+        self._writer = self._open(self.folder) if distributed.rank() == 0 else None
+
+    def on_step(self, run: Run) -> None:
+        if run.step % self.steps == 0:
+            self._write("step", run.metrics, run.step)
+
+    def on_epoch(self, run: Run) -> None:
+        self._write("epoch", run.metrics, run.epoch)
+
+    def on_end(self, run: Run) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _write(self, group: str, metrics: dict[str, float], time: int) -> None:
+        if self._writer is not None:
+            for name, value in metrics.items():
+                self._writer.add_scalar(f"{group}/{name}", value, time)
