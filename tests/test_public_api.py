@@ -1,7 +1,12 @@
 """What is public is a promise. See docs/development.md."""
 
+import importlib
+import operator
 import typing
 
+import pytest
+
+import tinyflux
 from tools import public_api
 
 
@@ -20,3 +25,8 @@ def test_every_public_function_and_class_has_a_docstring():
         and not typing.get_origin(value)
     ]
     assert undocumented == []
+
+
+@pytest.mark.parametrize("name", list(filter(None, public_api.MODULES)))
+def test_each_namespace_can_be_imported_by_its_name(name):
+    assert importlib.import_module(f"tinyflux.{name}") is operator.attrgetter(name)(tinyflux)

@@ -74,6 +74,8 @@ class Place:
 class Array(Place):
     _storage: Storage
     _readonly: bool
+    _scalar: bool
+    """Whether it stands for a number, which an in-place operator replaces rather than changes."""
     @property
     def mT(self) -> Tensor: ...
     def _place(self) -> Place: ...
@@ -159,6 +161,9 @@ class Shadows:
 
 def apply(op: op.Op, args: tuple[Any, ...], out: Tensor | None = ..., /) -> Any:
     """Runs `op`, in view of every differentiation in progress."""
+
+def swap_after_write(hook: Callable[[Tensor], None] | None, /) -> Any:
+    """Has this thread call `hook(out)` after each `apply` with an `out`. Returns the last hook."""
 
 def assign(target: Tensor, value: Tensor | float, /) -> Tensor:
     """`target[...] = value`, broadcasting and casting as NumPy does."""

@@ -1,6 +1,6 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
-from tinyflux import _hints, distributed, init, losses, models, nn, optim
+from tinyflux import _hints, callbacks, distributed, init, linalg, losses, models, nn, optim, random
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.cuda import allow_tf32
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
@@ -22,12 +22,10 @@ from tinyflux.data import DataLoader
 from tinyflux.io.checkpoints import load, loadmodel, save
 from tinyflux.io.limits import CheckpointError
 from tinyflux.ops import inspection as _inspection
-from tinyflux.ops import linalg, random
 from tinyflux.ops import methods as _methods
 from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup
 from tinyflux.optim.updating import update
-from tinyflux.training import callbacks
 from tinyflux.training.loop import train
 from tinyflux.training.profiling import profile
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero

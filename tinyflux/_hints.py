@@ -68,7 +68,7 @@ _FX = {
     "no_grad inference_mode": "nothing, as only fx.gradient and its like record; or stop_gradient",
     "grad autograd": _GRADIENT,
     "clamp": "fx.clip(x, min, max)",
-    "unique argwhere nan_to_num median": "np.{}, which takes tensors",
+    "argwhere nan_to_num median": "np.{}, which takes tensors",
     "mm bmm": "a @ b",
     "float": "fx.float32",
     "long": "fx.int64",
@@ -148,9 +148,14 @@ def _explain_module(namespace: dict[str, Any], table: dict[str, str]) -> None:
     namespace["__getattr__"] = missing
 
 
+def _construct(kind: type, *args: object, **options: object) -> None:
+    raise TypeError("Tensor is only the type. Make one with fx.tensor(data) or fx.zeros(shape).")
+
+
 def install(package: dict[str, Any]) -> None:
     """Adds the hints, given the top-level namespace."""
     _explain_class(Tensor, _TENSOR, _Unassignable)
+    Tensor.__new__ = staticmethod(_construct)  # type: ignore[assignment]
     for kind, table in ((nn.Layer, _LAYER), (optim.Optimiser, _OPTIMISER), (optim.Rule, _RULE)):
         _explain_class(kind, table)
     _explain_module(package, _FX)

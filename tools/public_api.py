@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import tinyflux
-from tinyflux.ops.ufunc import Ufunc
 
 SNAPSHOT = Path(__file__).parent.parent / "tests/public_api.txt"
 MODULES = (
@@ -84,9 +83,6 @@ class _Named:
 
 def signature(value: Any) -> str:
     """The parameters of a callable, without annotations."""
-    if isinstance(value, Ufunc):
-        operands = ", ".join("abc"[: value.arity]) if value.arity > 1 else "x"
-        return f"({operands}, /, out=None, *, where=True, dtype=None)"
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):

@@ -1,6 +1,5 @@
 #include "bindings/objects.h"
 
-#include <pybind11/numpy.h>
 #include <structmember.h>
 
 #include "core/elements.h"
@@ -42,18 +41,6 @@ void destroy_array(ArrayObject* self) {
   --self->base->views;
   Py_DECREF(self->base);
   destroy_place(self);
-}
-
-// The number of elements, once it is known that neither it nor a stride in bytes overflows.
-int64_t checked_size(const Dims& shape) {
-  int64_t bytes = sizeof(double);
-  for (int64_t size : shape) {
-    if (size < 0) throw py::value_error("sizes cannot be negative, but got shape " + shape.str());
-    if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) {
-      throw OutOfMemory("a tensor of shape " + shape.str() + " is larger than any memory");
-    }
-  }
-  return shape.product();
 }
 
 Dims to_permutation(PyObject* object, int ndim) {
@@ -141,19 +128,21 @@ py::object read_item(ArrayObject& self, Arguments) {
   });
 }
 
-// Copies bytes between a dense array and a NumPy array of the same layout.
+// Copies bytes between a row-major array and a NumPy array of the same layout.
 template <bool Uploads>
 py::object transfer(ArrayObject& self, Arguments args) {
-  py::array host = borrow(args[0]);
+  Py_buffer host;
+  if (PyObject_GetBuffer(args[0], &host, Uploads ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0)
+    throw py::error_already_set();
+  std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> held(&host, PyBuffer_Release);
   size_t bytes = self.layout.size() * itemsize(self.layout.dtype);
-  if (!self.layout.is_row_major() || !(host.flags() & py::array::c_style) ||
-      size_t(host.nbytes()) != bytes) {
+  if (!self.layout.is_row_major() || size_t(host.len) != bytes) {
     throw py::value_error("a transfer needs two row-major arrays of one size");
   }
   std::optional<py::gil_scoped_release> unlocked;  // A GPU may keep this thread waiting.
   if (self.device != &cpu_device()) unlocked.emplace();
-  if (bytes && Uploads) self.device->upload(self.data(), host.data(), bytes);
-  if (bytes && !Uploads) self.device->download(host.mutable_data(), self.data(), bytes);
+  if (bytes && Uploads) self.device->upload(self.data(), host.buf, bytes);
+  if (bytes && !Uploads) self.device->download(host.buf, self.data(), bytes);
   unlocked.reset();
   return py::none();
 }
@@ -221,6 +210,17 @@ void bind_place(py::module_& module) {
 
 }  // namespace
 
+int64_t checked_size(const Dims& shape) {
+  int64_t bytes = sizeof(double);
+  for (int64_t size : shape) {
+    if (size < 0) throw py::value_error("sizes cannot be negative, but got shape " + shape.str());
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) {
+      throw OutOfMemory("a tensor of shape " + shape.str() + " is larger than any memory");
+    }
+  }
+  return shape.product();
+}
+
 const PlaceObject& to_place(PyObject* object) {
   if (Py_TYPE(object) != array_type && Py_TYPE(object) != place_type) {
     throw py::type_error(std::string("expected a tensor, but got ") + Py_TYPE(object)->tp_name);
@@ -282,6 +282,7 @@ void bind_arrays(py::module_& module) {
   static PyMemberDef members[] = {
       {"_storage", T_OBJECT_EX, offsetof(ArrayObject, base), READONLY},
       {"_readonly", T_BOOL, offsetof(ArrayObject, readonly), READONLY},
+      {"_scalar", T_BOOL, offsetof(ArrayObject, scalar), 0},
       {"__weaklistoffset__", T_PYSSIZET, offsetof(ArrayObject, weak_references), READONLY},
       {}};
   PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_array)},

@@ -51,7 +51,9 @@ py::object signature(PyObject&, Arguments args) {
 py::object broadcast_shapes(PyObject&, Arguments args) {
   Dims shape;
   for (PyObject* other : args) {
-    if (!broadcast_with(shape, to_dims(other))) return py::none();
+    Dims sizes = to_dims(other);
+    checked_size(sizes);
+    if (!broadcast_with(shape, sizes)) return py::none();
   }
   return to_tuple(shape);
 }

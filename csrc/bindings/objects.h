@@ -46,6 +46,7 @@ struct ArrayObject : PlaceObject {
   StorageObject* base;
   PyObject* weak_references;
   bool readonly;
+  bool scalar;  // stands for a number, which an in-place operator replaces rather than changes
 
   char* data() const { return base->storage.at(offset); }
 };
@@ -58,6 +59,9 @@ inline ArrayObject* as_array(PyObject* object) {
 
 const PlaceObject& to_place(PyObject* object);
 ArrayObject& to_array(py::handle object);
+
+// The number of elements, once it is known that neither it nor a stride in bytes overflows.
+int64_t checked_size(const Dims& shape);
 
 py::object new_storage(Device& device, DType dtype, int64_t size);
 py::object new_view(StorageObject* base, const Layout& layout, int64_t offset, bool readonly);

@@ -40,6 +40,7 @@ void destroy_storage(StorageObject* self) {
 py::object view(StorageObject& self, Arguments args) {
   Layout layout{self.storage.dtype, to_dims(args[0]), to_dims(args[1])};
   if (layout.strides.size() != layout.ndim()) throw py::value_error("one stride for each axis");
+  checked_size(layout.shape);
   return new_view(&self, layout, to_integer(args[2]), args.size() > 3 && args[3] == Py_True);
 }
 

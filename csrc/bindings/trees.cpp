@@ -93,7 +93,9 @@ struct Lister {
   void visit(py::handle value, py::handle role) {
     py::object tree = unwrapped(value), items = contents(tree);
     if (!items) {
-      if (options || role.is(trees.free) || as_array(tree.ptr())) found.append(leaf(tree, role));
+      ArrayObject* array = as_array(tree.ptr());
+      if (array && !role.is(trees.free)) array->scalar = false;  // A node's are updated in place.
+      if (options || role.is(trees.free) || array) found.append(leaf(tree, role));
       return;
     }
     // A reference back to a parent adds nothing.

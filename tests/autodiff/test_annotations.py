@@ -184,3 +184,12 @@ def test_a_product_of_matrices_in_scratch_buffers(size, trace, layout):
             close(value, np.trace(product(SEQUENCE)))
             close(fx.destructure(gradient[3:])[0], expected)
             assert annotate is Const or not fx.destructure(gradient[:2])[0].any()
+
+
+def test_tangents_may_be_shared_unless_they_would_be_written():
+    a, b = fx.tensor([1.0, 2.0]), fx.tensor([3.0, 5.0])
+    pairs = fx.Duplicated(a, a), fx.Duplicated(b, a)
+    assert fx.autodiff(fx.Forward, fx.multiply, *pairs).tolist() == [4, 14]
+    with pytest.raises(ValueError, match="memory of its own"):
+        fx.autodiff(fx.Forward, lambda a, b: b.fill(0), *pairs)
+    assert a.tolist() == [1, 2]

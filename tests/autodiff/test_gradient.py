@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -289,3 +290,41 @@ def test_an_active_value_cannot_go_to_another_thread():
         with pytest.raises(RuntimeError, match="another thread"):
             fx.gradient(f, 3.0, use)
     assert fx.gradient(f, 3.0, fx.stop_gradient)[0] == 3
+
+
+@pytest.mark.parametrize("call", [fx.gradient, fx.vjp, fx.checkpoint])
+def test_changes_to_containers_reach_the_caller(call):
+    def f(state):
+        state["log"].append(len(state["log"]))
+        state["h"] = state.pop("old") * state["w"]
+        state["old"] = state["h"]
+        return state["h"].sum()
+
+    w, log = np.array([2.0]), [0.5]
+    state = {"w": w, "old": f64([1]), "log": log}
+    for _ in range(2):
+        call(f, state)
+    assert state["w"] is w and state["log"] is log
+    assert log == [0.5, 1, 2] and type(log[0]) is float and state["h"].tolist() == [4]
+
+
+def test_an_array_that_cannot_be_shared_cannot_be_written():
+    field = np.ones(3, [("a", "i1"), ("x", "f8")])["x"]
+    assert fx.gradient(lambda x: x @ x, field)[0].tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match="read-only"):
+        fx.gradient(lambda x: x.fill(0), field)
+
+
+def test_any_sequence_can_give_the_derivatives_of_another():
+    _, pullback = fx.vjp(lambda x: fx.topk(x, 2), f64([1, 3, 2]))
+    assert pullback(([1, 10], None))[0].tolist() == [0, 1, 10]
+    assert fx.jvp(lambda d: d["a"].sum(), ({"a": f64([1, 2])},), ({"a": [1, 10]},))[1] == 11
+    with pytest.raises(ValueError, match="TopK of 2 items and another has a tuple of 3"):
+        pullback(([1, 10], None, None))
+    with pytest.raises(TypeError, match="float tensor"):
+        fx.hvp(np.sum, np.array([1, 2]), [1, 1])
+
+
+def test_pickling_would_lose_a_gradient():
+    with pytest.raises(TypeError, match="Pickling would lose"):
+        fx.gradient(lambda x: pickle.loads(pickle.dumps(x)), 1.0)

@@ -55,6 +55,7 @@ ENTRIES = [
     op("topk", X, 2, 1, largest=False, reference=topk, dtypes=FLOATS[:2]),
     op("searchsorted", Input(9, then=np.sort), X, side="right", dtypes=NUMBERS),
     *each("unique_all unique_counts unique_inverse", SMALL, reads_values=True),
+    op("unique", SMALL, return_inverse=True, return_counts=True, reads_values=True),
     op("unique_values", SMALL, reference=np.unique, reads_values=True),
     op("nonzero", mask(3, 4), reads_values=True),
     program("Tensor.var", lambda _, x: (x.var(0), x.std(), x.cumsum(1), x.argmin(0)), SMALL),

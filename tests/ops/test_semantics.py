@@ -207,12 +207,42 @@ def test_full_factorizations_of_constants():
         fx.gradient(lambda a: fx.linalg.svd(a).U.sum(), a)
 
 
+@pytest.mark.parametrize("shape", [(4, 2), (2, 4), (2, 3, 2)])
+def test_full_factorizations_differentiate_all_but_the_completing_vectors(shape):
+    def parts(a):
+        (u, s, vh), (q, r) = fx.linalg.svd(a), fx.linalg.qr(a, "complete")
+        for basis in (u, vh, q):
+            assert fx.allclose(basis @ basis.mT, fx.eye(basis.shape[-1]), atol=1e-12)
+        assert fx.allclose(q @ r, a)
+        return u[..., :2] ** 2, s, vh[..., :2, :] ** 2, q[..., :2], r
+
+    fx.check_gradients(parts, np.random.default_rng(0).standard_normal(shape))
+
+
+def test_nested_lists_take_the_dtype_of_their_tensors():
+    assert fx.tensor([[fx.tensor(1.0, fx.float64), 0.1], [0.1, 2]]).tolist() == [[1, 0.1], [0.1, 2]]
+    assert fx.tensor([[fx.tensor(1.0), 0.1], [1, 2]]).dtype == fx.float32
+    assert fx.tensor([fx.ones(2), [2, 3], np.arange(2)]).tolist() == [[1, 1], [2, 3], [0, 1]]
+    assert fx.tensor([[fx.ones(0)], [[]]]).shape == (2, 1, 0)
+
+
+def test_array_equal_and_the_nuclear_norm_at_zero():
+    x = fx.tensor([1.0, np.nan])
+    assert fx.array_equal(x, x, equal_nan=True) and fx.array_equal(x[:1], [1])
+    assert not fx.array_equal(x, x) and not fx.array_equal(x[:1], [[1]])
+    assert not fx.gradient(lambda a: fx.linalg.norm(a, "nuc"), fx.zeros((2, 2)))[0].any()
+
+
 X = fx.ones((2, 3))
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: fx.Tensor([1.0]), TypeError, "fx.tensor"),
+        (lambda: fx.broadcast_shapes((-1,), (1,)), ValueError, "negative"),
+        (lambda: fx.sliding_window_view(fx.broadcast_to(0, 2**40), 2**39), MemoryError, "larger"),
+        (lambda: fx.fmap(fx.add, [X], [X, X]), ValueError, "same structure"),
         (lambda: X.sum(2), np.exceptions.AxisError, "sum: axis 2"),
         (lambda: X[:0].max(0), ValueError, "initial="),
         (lambda: X[:0].argmax(), ValueError, "empty axis"),

@@ -191,7 +191,7 @@ def test_numpy_dispatches_to_the_op(entry):
 # These take no array, or give no values; test_semantics.py and test_protocols.py cover them.
 NOT_IN_THE_TABLE = {
     *("arange", "empty", "empty_like", "eye", "full", "ones", "zeros", "from_dlpack", "allclose"),
-    *("broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"),
+    *("array_equal", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"),
 }
 
 

@@ -21,6 +21,7 @@ from tinyflux.core import host
 from tinyflux.core.observers import observed_by
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops import random
+from tinyflux.ops.stand_ins import StandIns
 
 # Fusion goes before copies so that it finds temporaries where they were written once, whole.
 PASSES = (drop_dead_launches, fuse_maps, drop_copies)
@@ -88,7 +89,7 @@ def _capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]
     }
     versions = {register: x._storage.version for register, x in shared.items()}
     recorder = Recorder(snapshot.tensors)
-    with observed_by(recorder), watching_calls(snapshot, recorder.refuse):
+    with observed_by(recorder), StandIns(), watching_calls(snapshot, recorder.refuse):
         value = call()
 
     changed = snapshot.first_change()

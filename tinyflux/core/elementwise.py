@@ -102,7 +102,7 @@ class Elementwise(_C.Map, Op):
     def result_type(self, args: Sequence[Any]) -> DType:
         return self._kernels[_C.signature(*args)][1]
 
-    def reduce(
+    def fold(
         self, reduction: str, args: Sequence[Any], out: Tensor, accumulate: bool = False
     ) -> Tensor:
         """Folds the values along the axes that `out` lacks, never storing them. No tape sees it."""
@@ -125,7 +125,7 @@ class Elementwise(_C.Map, Op):
 
     def _deliver_summed(self, args: tuple[Any, ...], target: Tensor, accumulate: bool) -> None:
         if innermost() is None:
-            self.reduce("sum", args, target, accumulate)
+            self.fold("sum", args, target, accumulate)
         else:
             total = apply(SumTo(target.shape, target.dtype), (apply(self, args),))
             identity.deliver((total,), target, accumulate)
@@ -214,7 +214,7 @@ class SumTo(Op):
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         if out is None:
             out = _C.empty(self.shape, self.dtype, args[0].device)
-        return identity.reduce("sum", args, out)
+        return identity.fold("sum", args, out)
 
     def pullback(
         self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]

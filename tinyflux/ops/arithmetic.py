@@ -7,7 +7,7 @@ import ml_dtypes
 
 from tinyflux.core import dtypes
 from tinyflux.core.copying import cast, zeros_like
-from tinyflux.core.dtypes import DType
+from tinyflux.core.dtypes import DType, DTypeLike
 from tinyflux.core.elementwise import PARTIALS, same
 from tinyflux.core.op import apply
 from tinyflux.core.program import Expr
@@ -32,7 +32,6 @@ subtract = elementwise("subtract", [1, -1], numeric, "`a - b`")
 multiply = elementwise("multiply", PARTIALS["multiply"], doc="`a * b`")
 multiply_add = elementwise("multiply_add", [lambda b: b, lambda a: a, 1], doc="`a * b + c`")
 negative = elementwise("negative", PARTIALS["negative"], numeric, "`-x`")
-positive = elementwise("copy", PARTIALS["copy"], numeric, "`+x`, which is a copy.")
 absolute = elementwise("absolute", [lambda a: sign(a)], doc="`|x|`. Its derivative at 0 is 0.")
 sign: Ufunc = elementwise("sign", [0], numeric, "-1, 0 or 1, as `x` is negative, zero or positive.")
 copysign = elementwise(
@@ -67,6 +66,12 @@ _power = elementwise(
 )
 
 
+@fuse(numeric)
+def positive(x: Expr) -> Expr:
+    """`+x`, which is a copy."""
+    return x
+
+
 @fuse(counting)
 def square(x: Expr) -> Expr:
     """`x * x`"""
@@ -87,16 +92,24 @@ def reciprocal(x: Expr) -> Expr:
 _COMMON_POWERS: dict[float, Ufunc] = {2: square, 3: _cube, 0.5: sqrt, -1: reciprocal}
 
 
-def divide(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+def divide(
+    a: TensorLike, b: TensorLike, /, out: Any = None, *, where: Any = True, dtype: DTypeLike = None
+) -> Tensor:
     """`a / b`. Integer tensors give float64 with each other, and float32 with a Python number."""
-    if type(a) is Tensor and type(b) in READY and out is None and not options:
+    if type(a) is Tensor and type(b) in READY and out is dtype is None and where is True:
         return apply(_divide, (a, b))
     return _divide(
-        float(a) if type(a) is int else a, float(b) if type(b) is int else b, out=out, **options
+        float(a) if type(a) is int else a,
+        float(b) if type(b) is int else b,
+        out=out,
+        where=where,
+        dtype=dtype,
     )
 
 
-def power(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+def power(
+    a: TensorLike, b: TensorLike, /, out: Any = None, *, where: Any = True, dtype: DTypeLike = None
+) -> Tensor:
     """`a ** b`"""
     a, b = operands((a, b))
     if isinstance(a, Tensor) and not isinstance(b, Tensor):
@@ -104,8 +117,8 @@ def power(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> T
             raise ValueError(f"power: {a.dtype} cannot be raised to {b}. Convert it with .astype.")
         keeps_dtype = a._is_float or (type(b) is int and a.dtype != dtypes.bool)
         if keeps_dtype and (special := _COMMON_POWERS.get(b)):
-            return special(a, out=out, **options)
-    return _power(a, b, out=out, **options)
+            return special(a, out=out, where=where, dtype=dtype)
+    return _power(a, b, out=out, where=where, dtype=dtype)
 
 
 @fuse()
@@ -115,16 +128,20 @@ def _step_towards(a: Expr, b: Expr, relative: Expr, least: Expr, most: Expr) -> 
     return select(equal(a, b), b, select(isinf(a), -way * most, a + step))
 
 
-def nextafter(a: TensorLike, b: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+def nextafter(
+    a: TensorLike, b: TensorLike, /, out: Any = None, *, where: Any = True, dtype: DTypeLike = None
+) -> Tensor:
     """The float next to `a` in the direction of `b`."""
     a, b = tensors((a, b))
+    if dtype is not None:
+        a, b = asarray(a, dtype), asarray(b, dtype)
     dtype = _nextafter.result_type((a, b))
     if dtype not in dtypes.HALVES:
-        return _nextafter(a, b, out=out, **options)
+        return _nextafter(a, b, out=out, where=where)
     # Kernels compute in float32. A step of just over half the spacing rounds to the neighbour.
     info = ml_dtypes.finfo(dtype)
     eps, least, most = float(info.eps), float(info.smallest_subnormal), float(info.max)
-    return _step_towards(cast(a, dtype), b, eps / 2 * (1 + eps), least, most, out=out, **options)
+    return _step_towards(cast(a, dtype), b, eps / 2 * (1 + eps), least, most, out=out, where=where)
 
 
 def divmod(a: TensorLike, b: TensorLike, /) -> tuple[Tensor, Tensor]:
@@ -164,10 +181,12 @@ def _unchanged(x: Expr) -> Expr:
 def _rounding(name: str, doc: str) -> Callable[..., Tensor]:
     of_floats = elementwise(name, [0], floating)
 
-    def function(x: TensorLike, /, out: Any = None, **options: Any) -> Tensor:
+    def function(
+        x: TensorLike, /, out: Any = None, *, where: Any = True, dtype: DTypeLike = None
+    ) -> Tensor:
         if type(x) is not Expr and not (x := asarray(x))._is_float:
-            return _unchanged(x, out=out, **options)
-        return of_floats(x, out=out, **options)
+            return _unchanged(x, out=out, where=where, dtype=dtype)
+        return of_floats(x, out=out, where=where, dtype=dtype)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{doc} Integers keep their dtype."

@@ -16,7 +16,7 @@ from tinyflux.core.tensor import Shape, Tensor, TensorLike
 from tinyflux.ops import reductions
 from tinyflux.ops.arithmetic import multiply
 from tinyflux.ops.axes import as_shape, is_sequence, many_axes, one_axis
-from tinyflux.ops.conversion import asarray, store, tensors
+from tinyflux.ops.conversion import asarray, computed, store, tensors
 from tinyflux.ops.products import matmul
 from tinyflux.ops.reductions import sum_of, sum_to
 from tinyflux.ops.views import broadcast_shapes, diagonal, moveaxis, ravel, reshape
@@ -239,7 +239,7 @@ def tensordot(a: TensorLike, b: TensorLike, /, axes: Any = 2) -> Tensor:
     a, b = moveaxis(a, first, range(-count, 0)), moveaxis(b, second, range(count))
     rows, inner, columns = a.shape[: a.ndim - count], math.prod(b.shape[:count]), b.shape[count:]
     product = matmul(reshape(a, (math.prod(rows), inner)), reshape(b, (inner, math.prod(columns))))
-    return reshape(product, rows + columns)
+    return computed(reshape(product, rows + columns))
 
 
 def dot(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
@@ -294,5 +294,5 @@ def trace(
     x = asarray(x)
     if x.ndim == 2 and x._is_float and (offset, axis1, axis2) == (0, 0, 1) and dtype is out is None:
         down, across = x._strides
-        return sum_to(x._storage.view((min(x.shape),), (down + across,), x._offset), ())
+        return computed(sum_to(x._storage.view((min(x.shape),), (down + across,), x._offset), ()))
     return reductions.sum(diagonal(x, offset, axis1, axis2), -1, dtype, out)

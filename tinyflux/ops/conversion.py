@@ -10,7 +10,7 @@ from tinyflux.backend.discovery import resolve_device
 from tinyflux.core import copying, dtypes, gpu_memory, host
 from tinyflux.core.dtypes import DTypeLike
 from tinyflux.core.op import Derivative, Op, apply, is_active, require_constant
-from tinyflux.core.tensor import Operand, Tensor, TensorLike
+from tinyflux.core.tensor import Operand, Shape, Tensor, TensorLike
 
 NUMBERS = (float, int, bool)
 
@@ -87,8 +87,13 @@ def tensors(values: Sequence[TensorLike]) -> list[Tensor]:
     if all(type(x) is Tensor for x in values):
         return list(values)
     device = next((x.device for x in values if type(x) is Tensor), None)
-    dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in values))
+    dtype = common_type(*values)
     return [x if type(x) is Tensor else asarray(x, dtype, device=device) for x in values]
+
+
+def common_type(*values: Operand) -> dtypes.DType:
+    """The dtype in which tensors and Python numbers combine."""
+    return dtypes.promote(*[getattr(x, "dtype", type(x)) for x in values])
 
 
 def check_fits(name: str, number: int, dtype: dtypes.DType) -> None:
@@ -113,19 +118,28 @@ def _holds_tensors(data: Sequence[Any]) -> bool:
     return nested and any(isinstance(item, list | tuple) and _holds_tensors(item) for item in data)
 
 
-def _assemble(data: Sequence[Any], dtype: DTypeLike, device: str | None) -> Tensor:
-    items = operands(
-        [asarray(item, dtype) if isinstance(item, list | tuple) else item for item in data]
-    )
-    shapes = {getattr(item, "shape", ()) for item in items}
+def _flattened(data: Any, items: list[Any]) -> Shape:
+    """The shape of nested sequences, whose other contents are added to `items`."""
+    if not isinstance(data, list | tuple):
+        items.append(data)
+        return np.shape(data) if type(data) is not Tensor else data.shape
+    shapes = {_flattened(part, items) for part in data} or {()}
     if len(shapes) > 1:
         raise ValueError(f"the items of a tensor must have one shape, but got {sorted(shapes)}.")
-    if dtype is None:
-        dtype = dtypes.promote(*(getattr(item, "dtype", type(item)) for item in items))
-    home = next(item.device for item in items if isinstance(item, Tensor))
-    result = _C.empty((len(items), *shapes.pop()), dtype, home)
-    for i, item in enumerate(items):
-        copying.assign(result[i, ...], item)
+    return (len(data), *shapes.pop())
+
+
+def _assemble(data: Sequence[Any], dtype: DTypeLike, device: str | None) -> Tensor:
+    found: list[Any] = []
+    shape, items = _flattened(data, found), operands(found)
+    home = next(x.device for x in found if type(x) is Tensor)
+    result = _C.empty(shape, common_type(*items) if dtype is None else dtype, home)
+    start = 0
+    for x in items:
+        own = getattr(x, "shape", ())
+        strides = result._strides[len(shape) - len(own) :]
+        copying.assign(result._storage.view(own, strides, start), x)
+        start += getattr(x, "size", 1)
     return to_device(result, device or home)
 
 
@@ -234,10 +248,17 @@ def check_out(name: str, out: object, dtype: dtypes.DType, sources: Sequence[obj
     return out
 
 
+def computed(result: Tensor) -> Tensor:
+    """A function's new result. With no axes it stands for a number, as NumPy's scalars do."""
+    if not result.ndim:
+        result._scalar = True
+    return result
+
+
 def store(name: str, result: Tensor, out: object) -> Tensor:
     """`result`, or `out` holding it: the `out=` of a function that computes into a new tensor."""
     if out is None:
-        return result
+        return computed(result)
     target = check_out(name, out, result.dtype, (result,))
     if target.shape != result.shape:
         raise ValueError(

@@ -16,6 +16,7 @@ from tinyflux.ops.axes import as_shape
 from tinyflux.ops.conversion import (
     asarray,
     check_fits,
+    common_type,
     item,
     operand,
     operands,
@@ -48,7 +49,7 @@ def full(
     """A tensor filled with `fill_value`, whose dtype and device it takes by default."""
     value = operand(fill_value)
     if dtype is None:
-        dtype = dtypes.promote(getattr(value, "dtype", type(value)))
+        dtype = common_type(value)
     return _filled(empty(shape, dtype, device=device or getattr(value, "device", None)), value)
 
 
@@ -135,7 +136,7 @@ def linspace(
         raise ValueError(f"linspace: the number of values cannot be negative, but got {num}.")
     ends = operands((start, stop))
     if dtype is None:
-        dtype = dtypes.promote(*(getattr(x, "dtype", type(x)) for x in ends), float)
+        dtype = common_type(*ends, 0.0)
     device = device or next((x.device for x in ends if type(x) is Tensor), None)
     first, last = (asarray(x, dtypes.float64, device=device) for x in (start, stop))
     intervals = num - 1 if endpoint else num

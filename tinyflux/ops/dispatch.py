@@ -17,7 +17,7 @@ from tinyflux.core.op import is_active, require_constant
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops import linalg, numpy_functions
 from tinyflux.ops import namespace as xp
-from tinyflux.ops.conversion import NUMBERS, asarray, operands, store, tensors
+from tinyflux.ops.conversion import NUMBERS, asarray, computed, operands, store, tensors
 from tinyflux.ops.indexing import add_at
 from tinyflux.ops.scans import running_extreme
 
@@ -58,8 +58,9 @@ _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 # Functions that have no derivative to lose, and write to no argument.
 _STEPWISE = frozenset(
     """argpartition argwhere array2string array_equal array_equiv array_repr array_str digitize
-    flatnonzero fix iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj lexsort
-    may_share_memory nanargmax nanargmin savetxt shares_memory""".split()  # noqa: SIM905
+    empty_like fix flatnonzero iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj
+    lexsort may_share_memory nanargmax nanargmin ones_like savetxt shares_memory
+    zeros_like""".split()  # noqa: SIM905
 )
 
 
@@ -150,7 +151,7 @@ def array_function(
     if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
         return NotImplemented
     name = function.__name__
-    if function.__module__.startswith(("numpy.linalg", "numpy.fft", "numpy.lib.scimath")):
+    if function.__module__ not in ("numpy", "numpy.lib.stride_tricks"):
         name = f"{function.__module__.rpartition('.')[2]}.{name}"
     ours = _CREATION.get(name, _FUNCTIONS.get(name))
     if any(map(_is_foreign, (*args, *kwargs.values()))):
@@ -242,7 +243,8 @@ def _in_numpy(
             return y
         if id(y) in given:
             return given[id(y)]
-        return asarray(y, device=device, copy=y.base is None or None)
+        result = asarray(y, device=device, copy=y.base is None or None)
+        return computed(result) if isinstance(y, np.generic) else result
 
     args, options = _mapped(to_array, (args, kwargs))
     return _mapped(to_tensor, function(*args, **options))

@@ -16,7 +16,7 @@ from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.arithmetic import chain
 from tinyflux.ops.arranging import diagonal_matrices, tril, triu
-from tinyflux.ops.creation import eye
+from tinyflux.ops.creation import eye, full_like
 from tinyflux.ops.ufunc import fuse, select
 from tinyflux.ops.views import diagonal
 
@@ -248,6 +248,21 @@ class _SVD(HostOp):
         return within if u.shape[-2] == u.shape[-1] else within + _over(moved - u @ change, row)
 
 
+class _Complement(HostOp):
+    """Columns that complete an orthonormal basis. They are not unique, so have no derivative."""
+
+    def pullback(self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]) -> list[Any]:
+        if dy.any():
+            raise ValueError(
+                f"the vectors that complete a basis of shape {values[0].shape} are not unique, so "
+                "they have no derivative. Pass full_matrices=False to svd, or mode='reduced' to qr."
+            )
+        return [None]
+
+    def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Any:
+        return full_like(values[1], np.nan)
+
+
 solve = _Solve("solve", np.linalg.solve)
 inv = _Inverse("inv", np.linalg.inv)
 det = _Determinant("det", np.linalg.det)
@@ -257,3 +272,6 @@ cholesky = _Cholesky("cholesky", np.linalg.cholesky)
 eigh = _Eigh("eigh", np.linalg.eigh)
 qr = _QR("qr", np.linalg.qr)
 svd = _SVD("svd", lambda a: np.linalg.svd(a, full_matrices=False))
+complete_qr = HostOp("qr", lambda a: np.linalg.qr(a, "complete"))
+full_svd = HostOp("svd", np.linalg.svd)
+complement = _Complement("basis", lambda a: np.linalg.qr(a, "complete").Q[..., a.shape[-1] :])

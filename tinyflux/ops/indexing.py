@@ -11,8 +11,18 @@ from tinyflux.core import dtypes, host
 from tinyflux.core.copying import assign, cast, copy
 from tinyflux.core.scatter import gather, scatter
 from tinyflux.core.tensor import Operand, Shape, Tensor, TensorLike
-from tinyflux.ops import ufunc
-from tinyflux.ops.conversion import NUMBERS, asarray, check_fits, check_out, operands, to_device
+from tinyflux.ops import stand_ins
+from tinyflux.ops.conversion import (
+    NUMBERS,
+    asarray,
+    check_fits,
+    check_out,
+    common_type,
+    computed,
+    operands,
+    to_device,
+)
+from tinyflux.ops.ufunc import select
 from tinyflux.ops.views import moveaxis
 
 
@@ -34,7 +44,7 @@ class Selection(NamedTuple):
 
     def read(self) -> Tensor:
         result = gather(self.array, self.indices, self.axes)
-        return moveaxis(result, self._front, self._placed) if self.position else result
+        return moveaxis(result, self._front, self._placed) if self.position else computed(result)
 
     def write(self, value: Operand, accumulate: bool = False) -> None:
         if isinstance(value, Tensor):
@@ -54,12 +64,24 @@ class Selection(NamedTuple):
 def getitem(x: Tensor, key: Any) -> Tensor:
     view = x._index(key)
     if view is None:
-        key = _converted(key, x.device)
+        given, key = key, _converted(key, x.device)
         if (view := x._index(key)) is None:
-            return select(x, key).read()
+            return _read_selection(x, key, given if isinstance(given, tuple) else (given,))
     if view.ndim or key is ... or (type(key) is tuple and ... in key):
         return view
-    return copy(view)  # NumPy gives a scalar here, which later writes do not change.
+    return computed(copy(view))  # NumPy gives a scalar here, which later writes do not change.
+
+
+def _read_selection(x: Tensor, key: tuple[Any, ...], given: tuple[Any, ...]) -> Tensor:
+    """A copy; or a view, if the only tensors are integers whose values have not been read yet."""
+    selection = resolve(x, key)
+    arrays = [own for own, item in zip(given, key, strict=True) if type(item) is Tensor]
+    if not (all(map(_is_integer, arrays)) and selection.shape):
+        return selection.read()
+    if recording := stand_ins.recording():
+        selection = selection._replace(indices=[copy(index) for index in selection.indices])
+        return recording.make(x, selection.read, selection.write)
+    return x[tuple([item._item() if type(item) is Tensor else item for item in key])]
 
 
 def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
@@ -88,19 +110,19 @@ def _write_selection(x: Tensor, key: tuple[Any, ...], value: Operand) -> None:
     mask = key[0]
     is_mask = len(key) == 1 and mask.dtype == dtypes.bool and mask.shape == x.shape[: mask.ndim]
     if not is_mask or (isinstance(value, Tensor) and value.ndim):
-        return select(x, key).write(value)
+        return resolve(x, key).write(value)
     # One value under a mask needs no positions, so nothing depends on how many there are.
     mask = to_device(mask, x.device)[(..., *[None] * (x.ndim - mask.ndim))]
-    ufunc.select(mask, assign(_C.empty((), x.dtype, x.device), value), x, out=x)
+    select(mask, assign(_C.empty((), x.dtype, x.device), value), x, out=x)
 
 
 def add_at(x: Tensor, key: Any, value: TensorLike) -> None:
     """`x[key] += value`, with every repeat of an index counted."""
     _, value = operands((x, value))
-    check_out("add.at", x, dtypes.promote(x.dtype, getattr(value, "dtype", type(value))), ())
+    check_out("add.at", x, common_type(x, value), ())
     key = _converted(key, x.device)
     if (view := x._index(key)) is None:
-        select(x, key).write(value, accumulate=True)
+        resolve(x, key).write(value, accumulate=True)
     else:
         view += value
 
@@ -144,10 +166,17 @@ def _converted(key: Any, device: str) -> tuple[Any, ...]:
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, np.integer):
             item = operator.index(item)
+        elif _is_integer(item) and item.device == "cpu" and not stand_ins.recording():
+            item = item._item()
         if not (type(item) in (int, slice) or item is None or item is ...):
             item = index_tensor(item, device)
         items.append(item)
     return tuple(items)
+
+
+def _is_integer(item: Any) -> bool:
+    """Whether it is a tensor that indexes as a Python integer does."""
+    return type(item) is Tensor and not item.ndim and item.dtype.kind in "iu"
 
 
 def index_tensor(item: Any, device: str) -> Tensor:
@@ -174,7 +203,7 @@ def _consumed(item: Any) -> int:
     return item is not None and item is not ...
 
 
-def select(x: Tensor, key: tuple[Any, ...]) -> Selection:
+def resolve(x: Tensor, key: tuple[Any, ...]) -> Selection:
     """Resolves a converted key that holds at least one tensor."""
     spare = x.ndim - sum(map(_consumed, key))
     basic: list[Any] = []

@@ -1,7 +1,4 @@
-"""Linear algebra on the last two axes. Any others are a batch.
-
-Integers are taken as float64, and half precision is computed in float32.
-"""
+"""The functions of `tinyflux.linalg`: shapes and dtypes around the factorizations."""
 
 import functools
 import operator
@@ -14,13 +11,13 @@ from numpy.linalg import LinAlgError
 from tinyflux.core import dtypes
 from tinyflux.core.copying import cast
 from tinyflux.core.dtypes import DTypeLike
-from tinyflux.core.op import is_active
+from tinyflux.core.op import as_tuple, is_active
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops import contractions, factorizations, views
 from tinyflux.ops.arranging import tril
 from tinyflux.ops.contractions import outer, tensordot, vecdot
-from tinyflux.ops.conversion import asarray, tensors
-from tinyflux.ops.creation import eye
+from tinyflux.ops.conversion import asarray, computed, tensors
+from tinyflux.ops.creation import eye, zeros_like
 from tinyflux.ops.joining import concatenate, stack
 from tinyflux.ops.norms import as_float, matrix_norm, norm, vector_norm
 from tinyflux.ops.products import matmul
@@ -67,7 +64,8 @@ def _widely(function: Callable[..., Any], *args: Tensor) -> Any:
     args = tuple(map(as_float, args))
     dtype = dtypes.promote(*(x.dtype for x in args))
     result = function(*(cast(x, dtypes.widened(dtype)) for x in args))
-    return [cast(y, dtype) for y in result] if type(result) is tuple else cast(result, dtype)
+    results = [computed(cast(y, dtype)) for y in as_tuple(result)]
+    return results if type(result) is tuple else results[0]
 
 
 def solve(a: TensorLike, b: TensorLike, /) -> Tensor:
@@ -139,13 +137,11 @@ def eigvalsh(x: TensorLike, /, UPLO: str | None = None) -> Tensor:
     return eigh(x, UPLO).eigenvalues
 
 
-def _completed(name: str, function: Callable[..., Any], x: Tensor, fix: str) -> Any:
-    if is_active(x):
-        raise ValueError(
-            f"{name}: the vectors that complete the basis of a matrix of shape {x.shape} are not "
-            f"unique, so they have no derivative. Pass {fix}."
-        )
-    return _widely(factorizations.HostOp(name, function), x)
+def _completed(vectors: Tensor) -> Tensor:
+    """Orthonormal columns, and enough others to make a basis."""
+    if vectors.shape[-2] == vectors.shape[-1]:
+        return vectors
+    return concatenate([vectors, _widely(factorizations.complement, vectors)], -1)
 
 
 def qr(x: TensorLike, /, mode: str = "reduced") -> Any:
@@ -158,7 +154,10 @@ def qr(x: TensorLike, /, mode: str = "reduced") -> Any:
         raise ValueError(f"qr: the mode is 'reduced', 'complete' or 'r', but got {mode!r}.")
     rows, columns = x.shape[-2:]
     if mode == "complete" and rows > columns:
-        return QR(*_completed("qr", lambda a: np.linalg.qr(a, "complete"), x, "mode='reduced'"))
+        if not is_active(x):
+            return QR(*_widely(factorizations.complete_qr, x))
+        q, r = qr(x)
+        return QR(_completed(q), concatenate([r, zeros_like(x[..., columns:, :])], -2))
     q, r = _widely(factorizations.qr, x[..., :rows])
     if columns > rows:
         r = concatenate([r, q.mT @ x[..., rows:]], -1)
@@ -168,11 +167,14 @@ def qr(x: TensorLike, /, mode: str = "reduced") -> Any:
 def svd(x: TensorLike, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """`U`, the singular values `S` in descending order, and `Vh`; or only `S`.
 
-    To differentiate the vectors of a matrix that is not square, pass `full_matrices=False`.
+    The vectors that `full_matrices` adds for a matrix that is not square have no derivative.
     """
     x = _matrices("svd", x, False)
     if compute_uv and full_matrices and x.shape[-2] != x.shape[-1]:
-        return SVD(*_completed("svd", np.linalg.svd, x, "full_matrices=False"))
+        if not is_active(x):
+            return SVD(*_widely(factorizations.full_svd, x))
+        u, s, vh = svd(x, full_matrices=False)
+        return SVD(_completed(u), s, _completed(vh.mT).mT)
     result = SVD(*_widely(factorizations.svd, x))
     return result if compute_uv else result.S
 

@@ -1,16 +1,17 @@
 """Attaches operators, methods and protocols to Tensor. core/tensor.pyi declares them."""
 
-import operator
+import dis
+import math
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tinyflux import _C
 from tinyflux.core import gpu_memory, host
-from tinyflux.core.op import apply, require_constant
+from tinyflux.core.op import apply, is_active, require_constant
 from tinyflux.core.tensor import Shape, Tensor
 from tinyflux.ops import (
     arithmetic,
@@ -56,11 +57,23 @@ def _operator(function: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
 
 
 def _reflected(function: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
-    return lambda b, a: function(a, b) if isinstance(a, _ARRAY_LIKE) else NotImplemented
+    is_ufunc = isinstance(function, Ufunc)
+
+    def reflected(b: Tensor, a: Any) -> Tensor:
+        if is_ufunc and (type(a) is float or (type(a) is int and b._is_float)):
+            return apply(function, (a, b))  # type: ignore[arg-type]
+        return function(a, b) if isinstance(a, _ARRAY_LIKE) else NotImplemented
+
+    return reflected
 
 
 def _in_place(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    return lambda a, b: function(a, b, out=a) if isinstance(b, _ARRAY_LIKE) else NotImplemented
+    def in_place(a: Tensor, b: Any) -> Tensor:
+        if a._scalar or not isinstance(b, _ARRAY_LIKE):
+            return NotImplemented  # Python then makes `a += b` mean `a = a + b`.
+        return function(a, b, out=a)
+
+    return in_place
 
 
 _ARITHMETIC: dict[str, Callable[..., Tensor]] = {
@@ -116,8 +129,17 @@ def _iterate(x: Tensor) -> Iterator[Tensor]:
 
 
 def _to_float(x: Tensor) -> float:
-    require_constant(x, "Converting to a Python float")
+    if not (is_active(x) and _is_formatting(sys._getframe(1))):
+        require_constant(x, "Converting to a Python float")
     return float(conversion.item(x))
+
+
+def _is_formatting(caller: FrameType) -> bool:
+    """Whether it is at a `%`. Only that of a string, as in `"%.3f" % x`, asks for a float."""
+    return any(
+        step.offset == caller.f_lasti and (step.opname == "BINARY_MODULO" or step.argrepr == "%")
+        for step in dis.get_instructions(caller.f_code)
+    )
 
 
 def _to_index(x: Tensor) -> int:
@@ -125,7 +147,7 @@ def _to_index(x: Tensor) -> int:
         raise TypeError(
             f"only an integer tensor with no axes is an index, but got {x.dtype}{list(x.shape)}."
         )
-    return operator.index(conversion.item(x)) + 0
+    return int(conversion.item(x))
 
 
 def _represent(x: Tensor) -> str:
@@ -157,6 +179,9 @@ _attach(
     __float__=_to_float,
     __complex__=lambda x: complex(_to_float(x)),
     __round__=lambda x, digits=None: round(conversion.item(x), digits),
+    __floor__=lambda x: math.floor(conversion.item(x)),
+    __ceil__=lambda x: math.ceil(conversion.item(x)),
+    __trunc__=lambda x: math.trunc(conversion.item(x)),
     __index__=_to_index,
     __repr__=_represent,
     __str__=lambda x: str(host.download(x)),

@@ -9,7 +9,7 @@ from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops import factorizations, reductions
 from tinyflux.ops.arithmetic import absolute, square
 from tinyflux.ops.axes import Axes, many_axes
-from tinyflux.ops.conversion import asarray
+from tinyflux.ops.conversion import asarray, computed
 from tinyflux.ops.reductions import reduced_shapes, sum_of
 from tinyflux.ops.transcendental import sqrt
 from tinyflux.ops.views import moveaxis, reshape
@@ -44,7 +44,7 @@ def vector_norm(
         result = _largest(abs(x), axis) if ord > 0 else reductions.min(abs(x), axis)
     else:
         result = reductions.sum(abs(cast(x, wide)) ** float(ord), axis) ** (1 / float(ord))
-    return reshape(cast(result, x.dtype), kept if keepdims else dropped)
+    return computed(reshape(cast(result, x.dtype), kept if keepdims else dropped))
 
 
 def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
@@ -57,7 +57,7 @@ def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = 
     if ord == "fro":
         return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
     if ord in ("nuc", 2, -2):
-        _, sizes, _ = factorizations.svd(cast(x, dtypes.widened(x.dtype)))
+        sizes = abs(factorizations.svd(cast(x, dtypes.widened(x.dtype)))[1])  # Flat at zero.
     elif ord in (1, -1, math.inf, -math.inf):
         sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
     else:
@@ -68,7 +68,7 @@ def matrix_norm(x: TensorLike, /, *, keepdims: bool = False, ord: float | str = 
         result = sizes.sum(-1)
     else:
         result = _largest(sizes, -1) if ord > 0 else sizes.min(-1)
-    return reshape(cast(result, x.dtype), kept if keepdims else dropped)
+    return computed(reshape(cast(result, x.dtype), kept if keepdims else dropped))
 
 
 def norm(x: TensorLike, /, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -90,10 +90,14 @@ def _clip(
 
 
 @_register
-def _copyto(dst: Any, src: TensorLike, *, where: TensorLike = True) -> None:
+def _copyto(dst: Any, src: TensorLike, casting: str = "same_kind", where: TensorLike = True) -> Any:
+    if casting not in ("same_kind", "unsafe"):
+        return NotImplemented
     dst, src = target("copyto", dst, src), operand(src)
-    check_out("copyto", dst, xp.result_type(dst, src), ())
+    if casting == "same_kind":
+        check_out("copyto", dst, xp.result_type(dst, src), ())
     dst[...] = src if where is True else xp.where(where, src, dst)
+    return None
 
 
 @_register

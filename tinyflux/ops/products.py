@@ -106,7 +106,7 @@ def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
     if not left._is_float:
         terms = left[..., None], right[..., None, :, :]
         totals = _C.empty((*shape[:-1], 1, shape[-1]), dtype, a.device)
-        result = multiply.reduce("sum", terms, totals)[..., 0, :]
+        result = multiply.fold("sum", terms, totals)[..., 0, :]
     elif (
         type(out) is Tensor
         and out.shape == shape
@@ -122,7 +122,7 @@ def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
         result = result[..., 0, :]
     if b.ndim == 1:
         result = result[..., 0]
-    return result if out is None else store("matmul", result, out)
+    return store("matmul", result, out)
 
 
 def dense(

@@ -1,8 +1,4 @@
-"""Random numbers, which depend only on the seed and on how many draws came before.
-
-Each device has its own state. A given state gives the same bits on every device, instruction set
-and thread count. Without a call to `seed`, the seed comes from the operating system.
-"""
+"""The functions of `tinyflux.random`, and the generators behind them."""
 
 import contextlib
 import enum

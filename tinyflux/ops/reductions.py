@@ -13,10 +13,11 @@ from tinyflux.core.dtypes import DType, DTypeLike
 from tinyflux.core.elementwise import Elementwise, SumTo, identity, same
 from tinyflux.core.op import Derivative, Op, apply, is_active
 from tinyflux.core.program import Expr
+from tinyflux.core.scatter import gather
 from tinyflux.core.tensor import Shape, Tensor, TensorLike
 from tinyflux.ops.arithmetic import maximum, minimum
 from tinyflux.ops.axes import Axes, many_axes, one_axis
-from tinyflux.ops.conversion import asarray, store
+from tinyflux.ops.conversion import asarray, computed, store, tensors
 from tinyflux.ops.creation import arange, full
 from tinyflux.ops.joining import concatenate
 from tinyflux.ops.logic import equal, isclose, isnan, logical_not, not_equal
@@ -47,7 +48,7 @@ class _SumOf(Op):
         self.name, self.term, self.shape, self.dtype = term.name, term, shape, dtype
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        return self.term.reduce("sum", args, _C.empty(self.shape, self.dtype, args[0].device))
+        return self.term.fold("sum", args, _C.empty(self.shape, self.dtype, args[0].device))
 
     def saves(self, active: tuple[bool, ...]) -> Container[int]:
         return range(len(active)) if self._reads_terms(active) else self.term.saves(active)
@@ -160,7 +161,7 @@ class _Fold(Op):
         self.name, self.shape, self.dtype = name, shape, dtype
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        return identity.reduce(self.name, args, _C.empty(self.shape, self.dtype, args[0].device))
+        return identity.fold(self.name, args, _C.empty(self.shape, self.dtype, args[0].device))
 
 
 class _Extreme(_Fold):
@@ -181,7 +182,7 @@ class _Extreme(_Fold):
         return sum_to(_share(x, y, tangents[0]), self.shape) / self._ties(x, y)
 
     def _ties(self, x: Tensor, y: Tensor) -> Tensor:
-        return _attains.reduce("sum", (x, y), _C.empty_like(y, dtypes.widened(y.dtype)))
+        return _attains.fold("sum", (x, y), _C.empty_like(y, dtypes.widened(y.dtype)))
 
 
 def _extreme(
@@ -243,12 +244,12 @@ def _first_position(name: str, rows: Tensor) -> Tensor:
         blocks = rows[: length - length % _BLOCK].reshape(-1, _BLOCK), rows[None, -_BLOCK:]
         extremes = concatenate([_extreme(name, part, 1, False) for part in blocks])
         start = minimum(_first_position(name, extremes) * _BLOCK, length - _BLOCK)
-        return start + _first_position(name, sliding_window_view(rows, _BLOCK)[start])
+        return start + _first_position(name, gather(sliding_window_view(rows, _BLOCK), [start]))
     extreme = _Fold(name, (*batch, 1), rows.dtype).run((rows,), None)
     exact = dtypes.float32 if rows.dtype == dtypes.float32 and length <= 2**24 else dtypes.int64
     args = rows, extreme, arange(length, dtype=exact, device=rows.device), length
     first = _C.empty(extreme.shape, dtypes.int64, rows.device)
-    return _position_if_attains.reduce("min", args, first)[..., 0]
+    return _position_if_attains.fold("min", args, first)[..., 0]
 
 
 def _first_extreme(name: str, x: Tensor, axis: int | None, out: Any, keepdims: bool) -> Tensor:
@@ -328,8 +329,8 @@ def count_nonzero(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False
     """How many elements along `axis`, or in all, are not zero."""
     x = asarray(x)
     kept, dropped = reduced_shapes("count_nonzero", x.shape, axis)
-    counts = not_equal.reduce("sum", (x, 0), _C.empty(kept, dtypes.int64, x.device))
-    return reshape(counts, kept if keepdims else dropped)
+    counts = not_equal.fold("sum", (x, 0), _C.empty(kept, dtypes.int64, x.device))
+    return computed(reshape(counts, kept if keepdims else dropped))
 
 
 def any(
@@ -358,6 +359,14 @@ def all(
 ) -> Tensor:
     """Whether every element along `axis`, or at all, is nonzero."""
     return store("all", logical_not(any(logical_not(x), axis, None, keepdims, where=where)), out)
+
+
+def array_equal(a: TensorLike, b: TensorLike, equal_nan: bool = False) -> bool:
+    """Whether both have the same shape and the same elements."""
+    a, b = tensors((a, b))
+    return a.shape == b.shape and bool(
+        all((a == b) | (isnan(a) & isnan(b)) if equal_nan else a == b)
+    )
 
 
 def allclose(

@@ -11,7 +11,7 @@ from tinyflux.ops.arithmetic import clip
 from tinyflux.ops.axes import one_axis
 from tinyflux.ops.conversion import asarray, copy, store
 from tinyflux.ops.creation import arange, zeros
-from tinyflux.ops.indexing import add_at, index_tensor
+from tinyflux.ops.indexing import add_at, index_tensor, resolve
 from tinyflux.ops.views import ravel
 
 
@@ -40,7 +40,7 @@ def take(
         indices = clip(indices, 0, x.shape[axis] - 1)
     elif mode != "raise":
         raise ValueError(f"take: the mode is 'raise', 'wrap' or 'clip', but got {mode!r}.")
-    return store("take", x[(*[slice(None)] * axis, indices)], out)
+    return store("take", resolve(x, (*[slice(None)] * axis, indices)).read(), out)
 
 
 def key_along_axis(name: str, x: Tensor, indices: TensorLike, axis: int) -> tuple[Tensor, ...]:

@@ -35,7 +35,7 @@ class _Softmax(Fused):
             return x.copy()
         # The shift cancels, so no derivative need pass through it.
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        largest = identity.reduce("max", args, _C.empty(shape, dtypes.widened(x.dtype), x.device))
+        largest = identity.fold("max", args, _C.empty(shape, dtypes.widened(x.dtype), x.device))
         shifted = x - largest
         exponentials = exp(shifted)
         total = exponentials.sum(axis, keepdims=True)

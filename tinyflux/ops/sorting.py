@@ -1,5 +1,6 @@
 """Ordering. NumPy finds the positions in a host step, and indexing with them carries gradients."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from tinyflux.core.host import NDArray
 from tinyflux.core.op import is_active
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.axes import one_axis
-from tinyflux.ops.conversion import asarray, tensors
+from tinyflux.ops.conversion import asarray, computed, tensors
 from tinyflux.ops.selection import take, take_along_axis
 from tinyflux.ops.views import flip, ravel, swapaxes
 
@@ -87,9 +88,29 @@ def searchsorted(
     x, values = map(_comparable, tensors((x, values)))
     if sorter is not None:
         x = take(x, sorter)
-    return host.through_numpy("searchsorted", lambda a, v: np.searchsorted(a, v, side), x, values)[
-        0
-    ]
+    (places,) = host.through_numpy("searchsorted", lambda a, v: a.searchsorted(v, side), x, values)
+    return computed(places)
+
+
+def unique(
+    x: TensorLike,
+    /,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    *,
+    equal_nan: bool = True,
+) -> Any:
+    """The distinct values in order. The first occurrence of each gets its gradient.
+
+    On request they come with where each first occurs, which each element is, and their counts.
+    """
+    x = asarray(x)
+    _, *found = np.unique(host.download(_comparable(x)), True, True, True, equal_nan=equal_nan)
+    first, inverse, counts = (host.upload(np.asarray(part), x.device) for part in found)
+    wanted = return_index, return_inverse, return_counts
+    extras = itertools.compress((first, inverse.reshape(x.shape), counts), wanted)
+    return (take(x, first), *extras) if any(wanted) else take(x, first)
 
 
 class UniqueAll(NamedTuple):
@@ -110,14 +131,8 @@ class UniqueInverse(NamedTuple):
 
 
 def unique_all(x: TensorLike, /) -> UniqueAll:
-    """The distinct values in order, where each first occurs, each element's value, and the counts.
-
-    Every NaN is distinct. The first occurrence of a value gets its gradient.
-    """
-    x = asarray(x)
-    _, *found = np.unique_all(host.download(_comparable(x)))
-    first, inverse, counts = (host.upload(np.asarray(part), x.device) for part in found)
-    return UniqueAll(take(x, first), first, inverse.reshape(x.shape), counts)
+    """All that `unique` can give. Every NaN is distinct."""
+    return UniqueAll(*unique(x, True, True, True, equal_nan=False))
 
 
 def unique_counts(x: TensorLike, /) -> UniqueCounts:

@@ -11,7 +11,7 @@ from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.arithmetic import maximum
 from tinyflux.ops.axes import Axes
-from tinyflux.ops.conversion import asarray, store
+from tinyflux.ops.conversion import asarray, computed, store
 from tinyflux.ops.logic import isfinite
 from tinyflux.ops.reductions import count_terms, mean, reduced_shapes, sum_of
 from tinyflux.ops.transcendental import exp, log, sqrt
@@ -108,7 +108,7 @@ def logsumexp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) ->
     kept, dropped = reduced_shapes("logsumexp", x.shape, axis)
     wide = dtypes.widened(x.dtype)
     # The result does not depend on the shift, so no tape needs to see where that comes from.
-    largest = identity.reduce("max", (x,), _C.empty(kept, wide, x.device))
+    largest = identity.fold("max", (x,), _C.empty(kept, wide, x.device))
     shift = _finite_or_zero(largest)
     result = _shifted_log(sum_of(_shifted_exp, (x, shift), kept, wide), shift)
-    return reshape(cast(result, x.dtype), kept if keepdims else dropped)
+    return computed(reshape(cast(result, x.dtype), kept if keepdims else dropped))

@@ -1,6 +1,7 @@
 """Elementwise functions as users call them, and the two ways to define one."""
 
 import inspect
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,19 @@ class Ufunc(Elementwise):
         super().__init__(name, expr, arity, typing)
         self.__name__, self.__doc__ = name, doc
         _BY_NAME.setdefault(name, self)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        new = inspect.Parameter
+        operands = "x" if self.arity == 1 else string.ascii_lowercase[: self.arity]
+        return inspect.Signature(
+            [
+                *(new(name, new.POSITIONAL_ONLY) for name in operands),
+                new("out", new.POSITIONAL_OR_KEYWORD, default=None),
+                new("where", new.KEYWORD_ONLY, default=True),
+                new("dtype", new.KEYWORD_ONLY, default=None),
+            ]
+        )
 
     def __repr__(self) -> str:
         return self.name

@@ -224,7 +224,7 @@ class LossScale(Rule):
         gradients = [g / cast(state.scale, g.dtype) for g in step.gradients]
         witness = zeros((), device=state.scale.device)
         for g in gradients:
-            _nan_unless_finite.reduce("sum", (g,), witness, accumulate=True)
+            _nan_unless_finite.fold("sum", (g,), witness, accumulate=True)
         bad, skip = isnan(witness), False if step.skip is None else step.skip
         args = state.scale, state.streak, bad, skip, int(self.growth_interval)
         _RESCALE.store((state.streak, state.scale), *args)

@@ -1,7 +1,4 @@
-"""Callbacks for `train`. They run in the order given, so put `Validate` before those that use it.
-
-Under `distributed`, metrics are averaged over the ranks, and rank 0 alone writes files.
-"""
+"""The classes of `tinyflux.callbacks`."""
 
 import math
 import os

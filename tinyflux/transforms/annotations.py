@@ -1,8 +1,10 @@
 """Enzyme's annotations, which say how each argument of a function is differentiated."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
+from tinyflux.core import host
 from tinyflux.core.copying import zeros_like
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
@@ -26,7 +28,13 @@ def with_tensors(tree: Any) -> Any:
         return tree
     if not any(is_array(leaf.value) for leaf in leaves(tree)):
         return tree
-    return rebuild(tree, lambda _, x, __: asarray(x) if is_array(x) else x, into_nodes=False)
+    return rebuild(tree, lambda _, x, __: _over(x) if is_array(x) else x, into_nodes=False)
+
+
+def _over(array: host.NDArray) -> Tensor:
+    """Where it has to be a copy it is read-only, as a write could not reach the array."""
+    x = asarray(array)
+    return x if host.can_share(array) or not x.size else x._broadcast(x.shape)
 
 
 def make_zero(tree: Any) -> Any:
@@ -59,7 +67,7 @@ class Duplicated(Node):
                 f"Duplicated needs memory to write derivatives to, but got the number {val!r}. "
                 "Use Active(number) with autodiff, or make it a tensor."
             )
-        if isinstance(val, Duplicated | Const | Active):
+        if isinstance(val, ANNOTATIONS):
             raise TypeError(
                 f"Duplicated takes a tree, but got a {type(val).__name__}; pass its .val."
             )
@@ -83,7 +91,6 @@ class Duplicated(Node):
 def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[Leaf, Tensor]]:
     """Each float tensor of `val` that is no buffer, with its shadow, unless that is None."""
     shadows = {path: x for path, x, _ in leaves(dval)}
-    everything = None
     pairs = []
     for leaf in leaves(val, nodes):
         path, x, role = leaf
@@ -95,10 +102,8 @@ def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[L
             )
         if type(x) is not Tensor or not x._is_float or role is BUFFER:
             continue
-        if shadow is None:
-            everything = everything or {y.path: y.value for y in leaves(dval, options=True)}
-            if (shadow := counterpart(everything, leaf.path, "Duplicated")) is None:
-                continue
+        if shadow is None and (shadow := counterpart(val, dval, path, "Duplicated")) is None:
+            continue
         if type(shadow) is not Tensor or not shadow._is_like(x):
             raise ValueError(
                 f"Duplicated: a shadow must match its value, but {leaf.name or 'the value'} is "
@@ -137,6 +142,18 @@ class Active:
         return f"Active({self.val!r})"
 
 
+ANNOTATIONS = (Duplicated, Const, Active)
+
+
+def refuse_annotations(caller: str, args: Sequence[Any]) -> None:
+    for argument in args:
+        if isinstance(argument, Const | Active):
+            raise TypeError(
+                f"{caller} differentiates every argument, but got {type(argument).__name__}. Close "
+                "over constants, as in lambda x: f(x, c), or use autodiff."
+            )
+
+
 def constant(argument: Any) -> Any:
     """What a function receives for an argument, unless it gets a private copy."""
     tree = unwrap(argument.val if isinstance(argument, Const) else argument)
@@ -149,7 +166,7 @@ def constant(argument: Any) -> Any:
 
 def _refuse_annotations_within(tree: Any) -> None:
     for key, child in children(tree) or ():
-        if isinstance(child, Duplicated | Const | Active):
+        if isinstance(child, ANNOTATIONS):
             kind = type(child).__name__
             raise TypeError(
                 f"{kind} annotates a whole argument, but got one inside a {type(tree).__name__}, "

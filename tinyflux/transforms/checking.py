@@ -14,13 +14,13 @@ from tinyflux.core.op import Level, MissingRule, Op, as_tuple, seen_from
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops import random
 from tinyflux.ops.conversion import astype, tensor
-from tinyflux.transforms.annotations import Active, Const, Duplicated, constant
+from tinyflux.transforms.annotations import ANNOTATIONS, Active, Duplicated, constant
 from tinyflux.transforms.forward import jvp
 from tinyflux.transforms.reverse import vjp
 from tinyflux.transforms.variables import number
 from tinyflux.tree.identity import distinct, is_trainable
 from tinyflux.tree.mapping import map_distinct
-from tinyflux.tree.structure import Leaf, Node, Path, leaves, rebuild, tensors
+from tinyflux.tree.structure import Leaf, leaves, nodes, rebuild, tensors
 
 _Function: TypeAlias = Callable[..., list[Tensor]]
 """From one tensor for each differentiated leaf to the outputs, with no side effects."""
@@ -63,7 +63,7 @@ class _Call:
     """`f` as a function of its differentiated leaves alone."""
 
     def __init__(self, f: Callable[..., Any], args: Sequence[Any]) -> None:
-        annotated = any(isinstance(x, Duplicated | Const | Active) for x in args)
+        annotated = any(isinstance(x, ANNOTATIONS) for x in args)
         self._f = f
         self._wanted = [not annotated or isinstance(x, Duplicated | Active) for x in args]
         self._trees = [_in_float64(x, w) for x, w in zip(args, self._wanted, strict=True)]
@@ -86,7 +86,7 @@ class _Call:
         given = dict(zip(self._keys, inputs, strict=True))
 
         def fresh(i: int, leaf: Leaf) -> Tensor:
-            return copy(given.get((i, leaf.path), leaf.value))
+            return _copy_like(given.get((i, leaf.path), leaf.value), leaf.value)
 
         trees = [map_distinct(functools.partial(fresh, i), x) for i, x in enumerate(self._trees)]
         variables = [(x.value, x.value._storage.version) for _, x in self._variables(trees)]
@@ -100,17 +100,20 @@ class _Call:
         return outputs + [x for x, version in variables if x._storage.version != version]
 
 
+def _copy_like(x: Tensor, original: Tensor) -> Tensor:
+    """A copy, with floats in float64, that stands for a number if `original` does."""
+    result = astype(x, dtypes.float64 if x._is_float else x.dtype)
+    result._scalar = original._scalar
+    return result
+
+
 def _in_float64(argument: Any, differentiated: bool) -> Any:
     """A copy, whose layers train if they would while they were differentiated."""
     tree = number(argument.val) if isinstance(argument, Active) else constant(argument)
     if differentiated:
         tree = rebuild(tree, lambda _, x, __: number(x) if isinstance(x, float) else x)
-    tree = map_distinct(
-        lambda x: astype(x.value, dtypes.float64 if x.value._is_float else x.value.dtype), tree
-    )
-    nodes: list[tuple[Path, Node]] = []
-    leaves(tree, nodes)
-    for _, node in nodes:
+    tree = map_distinct(lambda leaf: _copy_like(leaf.value, leaf.value), tree)
+    for _, node in nodes(tree):
         if differentiated and node._mode is None and not node._frozen:
             vars(node)["_mode"] = True
     return tree

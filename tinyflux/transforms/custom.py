@@ -27,7 +27,7 @@ from tinyflux.core.op import (
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import is_gpu_array, tensor
 from tinyflux.transforms.annotations import Const, Duplicated, constant, with_tensors
-from tinyflux.transforms.reverse import matched
+from tinyflux.transforms.variables import matched
 from tinyflux.tree.identity import elements
 from tinyflux.tree.structure import Path, is_array, leaves, rebuild
 
@@ -169,7 +169,7 @@ class _Layout:
     def derivatives(self, caller: str, flat: Sequence[Any], tree: Any) -> Iterator[tuple[int, Any]]:
         """The slot of each float tensor for which `tree` has a derivative, with that."""
         places = {path: flat[slot] for path, slot in self.slots.items() if flat[slot]._is_float}
-        for path, _, derivative in matched(caller, places, tree):
+        for path, derivative in matched(caller, self._tree, places, tree):
             # Delivered by a copy, as the rule may keep what it returned.
             yield self.slots[path], functools.partial(deliver, derivative)
 

@@ -82,7 +82,7 @@ class _Located(Wrapped):
 def _holds_nan(values: Iterable[Any]) -> bool:
     for x in values:
         if type(x) is Tensor and x._is_float:
-            if isnan.reduce("sum", (x,), _C.empty((), dtypes.float32, x.device))._item():
+            if isnan.fold("sum", (x,), _C.empty((), dtypes.float32, x.device))._item():
                 return True
         elif type(x) is float and x != x:
             return True

@@ -6,12 +6,11 @@ from typing import Any
 
 from tinyflux.core.op import is_active, seen_from
 from tinyflux.core.shadows import Shadows
-from tinyflux.core.tangents import Tangents
-from tinyflux.core.tape import Tape
-from tinyflux.transforms.annotations import Active, constant
+from tinyflux.transforms.annotations import Active
 from tinyflux.transforms.forward import tangent_of
-from tinyflux.transforms.reverse import check_loss, seed_loss, watch_shadowed
-from tinyflux.transforms.variables import Shadowed, fits, number
+from tinyflux.transforms.reverse import check_loss, seed_loss
+from tinyflux.transforms.shadowed import Shadowed
+from tinyflux.transforms.variables import Argument, call, number
 
 
 class Mode(enum.Enum):
@@ -55,12 +54,10 @@ def _reverse(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
     numbers = {
         i: number(argument.val) for i, argument in enumerate(args) if isinstance(argument, Active)
     }
-    values = [numbers[i] if i in numbers else constant(argument) for i, argument in enumerate(args)]
-    with Tape() as tape:
-        watch_shadowed(tape, shadowed)
-        for x in numbers.values():
-            tape.watch(x)
-        value = f(*values)
+    tape = shadowed.tape()
+    for x in numbers.values():
+        tape.watch(x)
+    value = call(f, [Argument(numbers.get(i, x)) for i, x in enumerate(args)], tape)
     loss = None if value is None else check_loss(value)
     shadows = Shadows()
     shadowed.seed(shadows, zero=False)
@@ -82,17 +79,15 @@ def _forward(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
             "forward mode needs a tangent, which Active does not have. Use "
             "Duplicated(tensor(x), tensor(dx)), or jvp(f, (x,), (dx,))."
         )
-    shadowed, values = Shadowed(args), [constant(argument) for argument in args]
-    level = Tangents()
-    shadowed.enter(level)
-    for x, shadow in sorted(shadowed.distinct(), key=lambda pair: not fits(*pair)):
-        if fits(x, shadow):
-            level.supply(x, shadow._storage)
-        else:
-            level.write(x, shadow)
-    with level:
+    shadowed = Shadowed(args)
+    level = shadowed.tangents()
+
+    def with_tangent(*values: Any) -> tuple[Any, Any]:
         value = f(*values)
         if shadowed.was_written():
+            shadowed.require_own_shadows()
             with seen_from(level.outer):
                 shadowed.collect(level.result)
         return tangent_of(level, value), value
+
+    return call(with_tangent, list(map(Argument, args)), level)

@@ -12,8 +12,9 @@ from tinyflux.core.tangents import Tangents
 from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.creation import zeros
-from tinyflux.transforms.reverse import gradient, matched, refuse_annotations, vjp
-from tinyflux.transforms.variables import Variable, call, number
+from tinyflux.transforms.annotations import refuse_annotations
+from tinyflux.transforms.reverse import gradient, vjp
+from tinyflux.transforms.variables import Variable, call, matched, number
 from tinyflux.tree.identity import distinct
 from tinyflux.tree.structure import BUFFER, Path, Role, leaves, rebuild, unwrap
 
@@ -39,8 +40,9 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     level = Tangents()
     for variable, tangent in zip(variables, tangents, strict=True):
         variable.enter(level)
-        for _, x, dx in matched("jvp", {path: x for path, x, _ in variable.leaves}, tangent):
-            level.write(x, dx)
+        places = {path: x for path, x, _ in variable.leaves}
+        for path, dx in matched("jvp", variable.value, places, tangent):
+            level.write(places[path], dx)
 
     def with_tangent(*values: Any) -> tuple[Any, Any]:
         value = f(*values)
@@ -71,6 +73,8 @@ def _is_python_numbers(x: Any) -> bool:
 
 
 def _one_tensor(caller: str, x: TensorLike) -> Tensor:
+    if isinstance(x, int | float | np.floating):
+        return number(x)
     x = asarray(x, dtypes.float64 if _is_python_numbers(x) else None)
     if not x._is_float:
         raise TypeError(
@@ -112,10 +116,12 @@ def hvp(f: Callable[[Any], Tensor], x: Any, v: Any) -> Any:
 
     `x` is a tensor, or any tree; `v` and the result are like it.
     """
-    x = _one_tensor("hvp", x) if _is_python_numbers(x) else unwrap(x)
+    x = unwrap(x)
+    if isinstance(x, Tensor | np.ndarray) or _is_python_numbers(x):
+        x = _one_tensor("hvp", x)
     places = {leaf.path: leaf.value for leaf in distinct(Variable(x).leaves)}
     # Copies, as `v` may hold the very parameters that are about to be differentiated.
-    directions = {path: copy(dx) for path, _, dx in matched("hvp", places, v)}
+    directions = {path: copy(dx) for path, dx in matched("hvp", x, places, v)}
 
     # Reverse over reverse, which needs no forward rules. The Hessian is symmetric.
     def slope(x: Any) -> Any:

@@ -9,7 +9,7 @@ from tinyflux.core.journal import Restore, restore_for_good, save
 from tinyflux.core.op import Op, apply, as_tuple, innermost, levels
 from tinyflux.core.tape import Entry, Tape
 from tinyflux.core.tensor import Place, Tensor
-from tinyflux.transforms.annotations import with_tensors
+from tinyflux.transforms.variables import Argument
 
 _Result = TypeVar("_Result")
 
@@ -21,16 +21,19 @@ def checkpoint(f: Callable[..., _Result], *args: Any) -> _Result:
     are updated once, and later changes to Python variables make no difference. A `primitive`
     does not run again either: its results are kept.
     """
+    arguments = list(map(Argument, args))
     tapes = [level for level in levels() if type(level) is Tape and level.postponed is None]
     segments = [_Segment() for _ in tapes]
     for tape, segment in zip(tapes, segments, strict=True):
         tape.postponed = segment
     try:
-        return f(*map(with_tensors, args))
+        return f(*[argument.value for argument in arguments])
     finally:
         for tape, segment in zip(tapes, segments, strict=True):
             tape.postponed = None
             tape.entries.append(segment)
+        for argument in arguments:
+            argument.copy_back()
 
 
 class _Segment:

@@ -11,11 +11,11 @@ from tinyflux.core import tape as core
 from tinyflux.core.copying import assign
 from tinyflux.core.op import innermost, seen_from
 from tinyflux.core.shadows import Shadows
-from tinyflux.core.tensor import Place, Tensor
-from tinyflux.ops.conversion import asarray
-from tinyflux.transforms.annotations import Active, Const, Duplicated, constant
-from tinyflux.transforms.variables import Shadowed, Variable, call
-from tinyflux.tree.structure import Path, counterpart, is_array, leaves, name_of
+from tinyflux.core.tensor import Tensor
+from tinyflux.transforms.annotations import ANNOTATIONS, Active, Duplicated, refuse_annotations
+from tinyflux.transforms.shadowed import Shadowed
+from tinyflux.transforms.variables import Argument, Variable, call, matched
+from tinyflux.tree.structure import is_array, leaves, rebuild
 
 
 class WithGradient(NamedTuple):
@@ -49,7 +49,6 @@ def withgradient(f: Callable[..., Any], *args: Any, zero: bool = True) -> WithGr
 
 
 _Result = tuple[Any, tuple[Any, ...]]
-_ANNOTATIONS = (Duplicated, Const, Active)
 
 
 def _differentiate(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Result:
@@ -59,7 +58,7 @@ def _differentiate(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _R
             "gradient(lambda m: loss(m(x), y), model)."
         )
     for argument in args:
-        if isinstance(argument, _ANNOTATIONS):
+        if isinstance(argument, ANNOTATIONS):
             return _into_shadows(f, args, zero)
     variables = list(map(Variable, args))
     tape = _watching(variables)
@@ -82,10 +81,9 @@ def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Re
             "once any argument is annotated, gradient differentiates only the Duplicated ones, and "
             "there are none. Call gradient(f, Duplicated(model), Const(x))."
         )
-    shadowed, values = Shadowed(args), [constant(argument) for argument in args]
-    with core.Tape() as tape:
-        watch_shadowed(tape, shadowed)
-        value = f(*values)
+    shadowed = Shadowed(args)
+    tape = shadowed.tape()
+    value = call(f, list(map(Argument, args)), tape)
     check_loss(value)
     shadows = Shadows()
     # What a shadow holds is added to the gradient. It is not a cotangent of the final contents,
@@ -106,12 +104,6 @@ def _watching(variables: Sequence[Variable], reusable: bool = False) -> core.Tap
         for _, x, _ in variable.leaves:
             tape.watch(x)
     return tape
-
-
-def watch_shadowed(tape: core.Tape, shadowed: Shadowed) -> None:
-    shadowed.enter(tape)
-    for x, _ in shadowed.pairs:
-        tape.watch(x)
 
 
 def check_loss(value: Any) -> Tensor | None:
@@ -138,8 +130,9 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
 
     That function can be called any number of times, whatever has been overwritten since.
 
-    >>> y, pullback = vjp(lambda x: x * x, asarray([1.0, 2.0]))
-    >>> pullback(asarray([1.0, 10.0]))
+    >>> import tinyflux as fx
+    >>> y, pullback = vjp(lambda x: x * x, fx.tensor([1.0, 2.0]))
+    >>> pullback([1.0, 10.0])
     (tensor([ 2., 40.], dtype=float32),)
     """
     refuse_annotations("vjp", args)
@@ -149,54 +142,23 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     outputs = {
         path: y._place() for path, y, _ in leaves(value) if type(y) is Tensor and y._is_float
     }
+    structure = rebuild(value, lambda *_: None)
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         shadows = Shadows()
-        for _, place, seed in matched("pullback", outputs, cotangent):
-            shadows.add(place, seed)
+        for path, seed in matched("pullback", structure, outputs, cotangent):
+            shadows.add(outputs[path], seed)
         tape.reverse(shadows)
         return tuple([variable.derivative(shadows.result) for variable in variables])
 
     return value, pullback
 
 
-def matched(caller: str, places: dict[Path, Any], tree: Any) -> list[tuple[Path, Any, Tensor]]:
-    """Each path and value of `places` for which `tree` has a derivative, with that."""
-    given = (
-        {(): tree}
-        if list(places) == [()]
-        else {x.path: x.value for x in leaves(tree, options=True)}
-    )
-    pairs = []
-    for path, place in places.items():
-        if (derivative := counterpart(given, path, caller)) is not None:
-            pairs.append((path, place, _shaped_like(caller, name_of(path), derivative, place)))
-    return pairs
-
-
-def _shaped_like(caller: str, name: str, derivative: Any, place: Place) -> Tensor:
-    result = asarray(derivative, place.dtype, device=place.device)
-    if result.shape != place.shape:
-        raise ValueError(
-            f"{caller}: the derivative given for {name or 'the value'} must have shape "
-            f"{place.shape}, but has {result.shape}."
-        )
-    return result
-
-
-def refuse_annotations(caller: str, args: Sequence[Any]) -> None:
-    for argument in args:
-        if isinstance(argument, Const | Active):
-            raise TypeError(
-                f"{caller} differentiates every argument, but got {type(argument).__name__}. Close "
-                "over constants, as in lambda x: f(x, c), or use autodiff."
-            )
-
-
 class Tape:
     """Records what a block of code does with some trees, which are watched in place.
 
-    >>> x = asarray([1.0, 2.0])
+    >>> import tinyflux as fx
+    >>> x = fx.tensor([1.0, 2.0])
     >>> with Tape(x) as tape:
     ...     loss = (x * x).sum()
     >>> tape.gradient(loss)
@@ -242,7 +204,9 @@ class Tape:
             shadows = Shadows()
             seed_loss(shadows, loss)
             tape.reverse(shadows)
-            Shadowed(self._trees).collect(shadows.result)
+            shadowed = Shadowed(self._trees)
+            shadowed.require_own_shadows()
+            shadowed.collect(shadows.result)
             return tuple(
                 tree.dval if isinstance(tree, Duplicated) else variable.derivative(shadows.result)
                 for tree, variable in zip(self._trees, self._variables, strict=True)

@@ -10,7 +10,7 @@ from tinyflux.core.dtypes import DType
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import astype
 from tinyflux.tree.mapping import fmap, map_distinct
-from tinyflux.tree.structure import Leaf, Node, Path, leaves
+from tinyflux.tree.structure import Leaf, Node, nodes
 
 
 def _converted(tree: Any, convert: Callable[..., Any], option: Any) -> Any:
@@ -27,9 +27,7 @@ def _on_device(tree: Any, device: str) -> Any:
 
 
 def _in_precision(tree: Any, dtype: DType) -> Any:
-    nodes: list[tuple[Path, Node]] = []
-    leaves(tree, nodes)
-    full = [path for path, node in nodes if getattr(node, "_full_precision", False)]
+    full = [path for path, node in nodes(tree) if getattr(node, "_full_precision", False)]
 
     def convert(leaf: Leaf) -> Tensor:
         if not leaf.value._is_float:

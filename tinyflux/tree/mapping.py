@@ -11,6 +11,7 @@ from tinyflux.core.op import seen_from
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.joining import concatenate
+from tinyflux.ops.reductions import array_equal
 from tinyflux.tree.identity import distinct, elements, is_frozen, is_trainable, retie, set_frozen
 from tinyflux.tree.structure import (
     BUFFER,
@@ -20,6 +21,7 @@ from tinyflux.tree.structure import (
     Tree,
     counterpart,
     leaves,
+    nodes,
     rebuild,
     tensors,
 )
@@ -48,10 +50,8 @@ def map_distinct(function: Callable[[Leaf], Any], tree: Any) -> Any:
 def _rebind(tree: Any, copy: Any) -> Any:
     """`copy`, whose nodes' attributes that were methods of a node of `tree` are now of its copy."""
     old: list[tuple[Path, Node]] = []
-    new: list[tuple[Path, Node]] = []
     if any(type(leaf.value) is MethodType for leaf in leaves(tree, old, options=True)):
-        leaves(copy, new)
-        copies = {id(a): b for (_, a), (_, b) in zip(old, new, strict=True)}
+        copies = {id(a): b for (_, a), (_, b) in zip(old, nodes(copy), strict=True)}
         for node in copies.values():
             for name, value in vars(node).items():
                 if type(value) is MethodType and id(value.__self__) in copies:
@@ -71,18 +71,22 @@ def fmap(f: Callable[..., Any], *trees: Any) -> Any:
     """
     if not trees:
         raise TypeError("fmap needs at least one tree.")
-    others = [{leaf.path: leaf.value for leaf in leaves(tree, options=True)} for tree in trees[1:]]
+    first, *others = trees
+    for tree in others:  # None of them may have a tensor that the first has no place for.
+        for path, _, _ in tensors(tree):
+            counterpart(tree, first, path, "fmap")
 
     def visit(leaf: Leaf) -> Any:
-        rest = [counterpart(values, leaf.path, "fmap") for values in others]
+        rest = [counterpart(first, tree, leaf.path, "fmap") for tree in others]
         return leaf.value if any(value is None for value in rest) else f(leaf.value, *rest)
 
-    return map_distinct(visit, trees[0])
+    return map_distinct(visit, first)
 
 
 def _by_name(found: Iterable[Leaf]) -> dict[str, Tensor]:
     named: dict[str, Tensor] = {}
     for leaf in found:
+        leaf.value._scalar = False  # It is live, so `p -= step` must change it.
         if named.setdefault(leaf.name, leaf.value) is not leaf.value:
             raise ValueError(f"two tensors in this tree have the name {leaf.name!r}; rename a key.")
     return named
@@ -115,11 +119,7 @@ def _leaf_equal(a: Any, b: Any) -> bool:
     arrays = [isinstance(x, Tensor | np.ndarray) for x in (a, b)]
     if not all(arrays):
         return not any(arrays) and bool(a == b)
-    return (
-        a.shape == b.shape
-        and a.dtype == b.dtype
-        and bool((asarray(a).to("cpu") == asarray(b).to("cpu")).all())
-    )
+    return a.dtype == b.dtype and array_equal(asarray(a).to("cpu"), asarray(b).to("cpu"))
 
 
 def destructure(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:

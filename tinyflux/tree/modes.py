@@ -3,13 +3,11 @@
 from tinyflux.core.op import innermost
 from tinyflux.tree.identity import set_frozen
 from tinyflux.tree.mapping import parameters
-from tinyflux.tree.structure import Node, Path, Tree, leaves
+from tinyflux.tree.structure import Node, Tree, nodes
 
 
 def _set_on_nodes(tree: Tree, attribute: str, value: bool | None) -> Tree:
-    nodes: list[tuple[Path, Node]] = []
-    leaves(tree, nodes)
-    for _, node in nodes:
+    for _, node in nodes(tree):
         if value is getattr(Node, attribute):
             vars(node).pop(attribute, None)
         else:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tinyflux.core import copying, host
-from tinyflux.core.op import seen_from
+from tinyflux.core.op import require_constant, seen_from
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import tensor
 from tinyflux.tree.identity import elements, is_frozen, packed, retie, set_frozen
@@ -31,6 +31,7 @@ _being_pickled: weakref.WeakValueDictionary[Hashable, _Elements] = weakref.WeakV
 
 
 def _reduce(x: Tensor) -> tuple[Any, ...]:
+    require_constant(x, "Pickling")
     if x._may_repeat:
         return _from_values, (host.download(x), x.device, is_frozen(x))
     return _view_of, (_being_pickled.setdefault(elements(x), _Elements(x)), x.shape, *packed(x)[:2])

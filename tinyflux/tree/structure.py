@@ -79,13 +79,20 @@ def refill(tree: Any, values: dict[Any, Any]) -> Any:
     """A container like `tree` that holds other values."""
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(values.values())
-    result = copy.copy(tree)
-    if isinstance(tree, dict):
-        result.update(values)
+    return overwrite(copy.copy(tree), values)
+
+
+def overwrite(tree: Any, values: dict[Any, Any]) -> Any:
+    """Makes a list, a dict or a dataclass hold these values instead, and returns it."""
+    if isinstance(tree, list):
+        tree[:] = values.values()
+    elif isinstance(tree, dict):
+        tree.clear()
+        tree.update(values)
     else:
         for name, value in values.items():
-            object.__setattr__(result, name, value)
-    return result
+            object.__setattr__(tree, name, value)
+    return tree
 
 
 def unwrap(tree: Any) -> Any:
@@ -106,6 +113,13 @@ def leaves(
     What nodes hold besides tensors is left out, unless `options` asks for it.
     """
     return _C.leaves(tree, nodes, options)
+
+
+def nodes(tree: Any) -> list[tuple[Path, Node]]:
+    """Every node under every path to it."""
+    found: list[tuple[Path, Node]] = []
+    leaves(tree, found)
+    return found
 
 
 def rebuild(tree: Any, replace: Callable[[Path, Any, Role], Any], into_nodes: bool = True) -> Any:
@@ -130,13 +144,39 @@ def tensors(tree: Any) -> list[Leaf]:
     ]
 
 
-def counterpart(values: dict[Path, Any], path: Path, caller: str) -> Any:
-    """What a tree, given as its leaves by path, has at `path`. None stands for a whole subtree."""
-    if path in values:
-        return values[path]
-    if any(values.get(path[:depth], ...) is None for depth in range(len(path))):
-        return None
-    raise ValueError(
-        f"{caller}: the trees must have the same structure, but one has nothing at "
-        f"{name_of(path) or 'its root'!r}. It has {[name_of(p) for p in values][:8]}."
-    )
+def counterpart(like: Any, tree: Any, path: Path, caller: str) -> Any:
+    """What `tree` has where `like` has `path`. None stands for a whole subtree.
+
+    A list or a tuple may take the place of any sequence of its length.
+    """
+    for depth, key in enumerate(path):
+        like, tree = unwrap(like), unwrap(tree)
+        if tree is None:
+            return None
+        if isinstance(like, list | tuple) and isinstance(tree, list | tuple):
+            i = key if type(key) is int else like._fields.index(key)  # type: ignore[union-attr]
+            if len(tree) == len(like):
+                like, tree = like[i], tree[i]
+                continue
+        elif key in (parts := _by_key(tree)):
+            like, tree = _by_key(like)[key], parts[key]
+            continue
+        raise ValueError(
+            f"{caller}: the trees must have the same structure, but at "
+            f"{name_of(path[:depth]) or 'the root'} one has {_outline(like)} and another has "
+            f"{_outline(tree)}."
+        )
+    return unwrap(tree)
+
+
+def _by_key(tree: Any) -> dict[Any, Any]:
+    if isinstance(tree, Node):
+        return vars(tree)
+    return tree if isinstance(tree, dict) else dict(children(tree) or ())
+
+
+def _outline(tree: Any) -> str:
+    kind = f"a {type(tree).__name__}"
+    if isinstance(tree, list | tuple):
+        return f"{kind} of {len(tree)} items"
+    return kind if children(tree) is None else f"{kind} with {list(_by_key(tree))[:8]}"

@@ -16,7 +16,10 @@ struct Map : Native {
 py::handle partial;
 
 py::object run(Map& self, Arguments args) {
-  return launch_map(self.kernels, items_of(args[0]), args[1]);
+  py::object result = launch_map(self.kernels, items_of(args[0]), args[1]);
+  if (ArrayObject& y = to_array(result); args[1] == Py_None && y.layout.ndim() == 0)
+    y.scalar = !hooks.identity.is(self);  // As in NumPy, where a copy is an array.
+  return result;
 }
 
 py::object saves(Map& self, Arguments args) {

@@ -3,8 +3,9 @@
 namespace tinyflux::bindings {
 namespace {
 
-PyObject* innermost;  // a context variable
-PyObject* entered;    // a list of the levels that are entered, in every thread
+PyObject* innermost;                 // a context variable
+PyObject* entered;                   // a list of the levels that are entered, in every thread
+thread_local PyObject* after_write;  // called with `out` once every level has seen an op, or null
 
 py::object run(py::handle op, py::handle args, py::handle out) {
   static const Name method("run");
@@ -34,6 +35,23 @@ py::object leave(Level& self, Arguments) {
   return py::none();
 }
 
+py::object apply_innermost(py::handle op, py::handle args, py::handle out) {
+  Py_ssize_t everywhere = PyList_GET_SIZE(entered);
+  if (everywhere == 0) return run(op, args, out);
+  py::object level = innermost_level();
+  if (level.is_none() || static_cast<Level*>(level.ptr())->depth != everywhere) {
+    call(hooks.refuse_other_threads, op.attr("name").cast<py::object>(),
+         py::tuple(borrow(args.ptr())) + pack(out));
+  }
+  return apply_at(level, op, args, out);
+}
+
+py::object swap_after_write(PyObject&, Arguments args) {
+  PyObject* previous =
+      std::exchange(after_write, args[0] == Py_None ? nullptr : Py_NewRef(args[0]));
+  return previous ? steal(previous) : py::none();
+}
+
 py::object pass_outwards(Level& self, Arguments args) {
   return self.pass_outwards(args[0], args[1], args[2]);
 }
@@ -60,14 +78,9 @@ py::object innermost_level() {
 }
 
 py::object apply(py::handle op, py::handle args, py::handle out) {
-  Py_ssize_t everywhere = PyList_GET_SIZE(entered);
-  if (everywhere == 0) return run(op, args, out);
-  py::object level = innermost_level();
-  if (level.is_none() || static_cast<Level*>(level.ptr())->depth != everywhere) {
-    call(hooks.refuse_other_threads, op.attr("name").cast<py::object>(),
-         py::tuple(borrow(args.ptr())) + pack(out));
-  }
-  return apply_at(level, op, args, out);
+  py::object result = apply_innermost(op, args, out);
+  if (!out.is_none() && after_write) call(after_write, out);
+  return result;
 }
 
 SeenFrom::SeenFrom(py::handle level) : token_(steal(PyContextVar_Set(innermost, level.ptr()))) {}
@@ -77,7 +90,9 @@ SeenFrom::~SeenFrom() { PyContextVar_Reset(innermost, token_.ptr()); }
 PyTypeObject* bind_levels(py::module_& module) {
   module.attr("INNERMOST") = py::handle(innermost = PyContextVar_New("level", Py_None));
   module.attr("ENTERED") = py::handle(entered = PyList_New(0));
-  static PyMethodDef functions[] = {method<PyObject, apply_function, 2, 3>("apply"), {}};
+  static PyMethodDef functions[] = {method<PyObject, apply_function, 2, 3>("apply"),
+                                    method<PyObject, swap_after_write, 1>("swap_after_write"),
+                                    {}};
   add_functions(module, functions);
 
   static PyMethodDef methods[] = {method<Level, enter, 0>("__enter__"),

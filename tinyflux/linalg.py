@@ -1,0 +1,7 @@
+"""Linear algebra on the last two axes. Any others are a batch.
+
+Integers are taken as float64, and half precision is computed in float32.
+"""
+
+from tinyflux.ops.linalg import *  # noqa: F403
+from tinyflux.ops.linalg import __all__ as __all__

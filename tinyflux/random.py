@@ -1,0 +1,8 @@
+"""Random numbers, which depend only on the seed and on how many draws came before.
+
+Each device has its own state. A given state gives the same bits on every device, instruction set
+and thread count. Without a call to `seed`, the seed comes from the operating system.
+"""
+
+from tinyflux.ops.random import *  # noqa: F403
+from tinyflux.ops.random import __all__ as __all__
