@@ -13,6 +13,7 @@ nav:
   - compile.md
   - checkpoints.md
   - models.md
+  - gpu.md
   - distributed.md
   - from-pytorch.md
   - from-flux.md
