@@ -128,7 +128,10 @@ class Map:
     _kernels: dict[bytes, tuple[Kernel, np.dtype[Any]]]
     """By `signature`, the kernel and the dtype of its result."""
     _saved: dict[tuple[bool, ...], Container[int]]
+    arity: int
 
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Applies the op to tensors and floats, and leaves any other call to `_call`."""
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor: ...
     def saves(self, active: tuple[bool, ...]) -> Container[int]: ...
     def pullback(
@@ -139,6 +142,14 @@ class Map:
 
         The last argument must have the shape of the result.
         """
+
+class Product:
+    _kernel: Kernel
+
+    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+        """Calls `_run_declined(out, a, b, c)` if the kernel declines."""
+    def deliver(self, a: Tensor, b: Tensor, target: Tensor, accumulate: bool, /) -> None:
+        """Writes or adds `a @ b` to `target`, summed over the axes along which that is smaller."""
 
 class Journal:
     begin: int
@@ -281,9 +292,6 @@ def swap_observer(
     observer: Callable[[Kernel, tuple[_Operand, ...], str, float], None] | None,
 ) -> Any: ...
 def set_dtypes(dtypes: tuple[np.dtype[Any], ...]) -> None: ...
-def unmark_as_sequence() -> None:
-    """Makes C code stop taking tensors for sequences. Indexing and iteration are not affected."""
-
 def provide(**hooks: object) -> None:
     """Supplies the `Hooks` of csrc/bindings/native.h."""
 

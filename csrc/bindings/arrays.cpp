@@ -285,7 +285,11 @@ void bind_arrays(py::module_& module) {
       {"_scalar", T_BOOL, offsetof(ArrayObject, scalar), 0},
       {"__weaklistoffset__", T_PYSSIZET, offsetof(ArrayObject, weak_references), READONLY},
       {}};
+  // Not a sequence's slots: for `array[i] = x`, NumPy would then replace the error that tells of a
+  // lost gradient with its own, "setting an array element with a sequence".
   PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy_array)},
+                         {Py_mp_subscript, reinterpret_cast<void*>(get_item)},
+                         {Py_mp_ass_subscript, reinterpret_cast<void*>(set_item)},
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {Py_tp_members, members},
@@ -298,7 +302,6 @@ void bind_arrays(py::module_& module) {
                                     method<PyObject, empty_mirror, 2>("empty_mirror"),
                                     {}};
   add_functions(module, functions);
-  module.def("unmark_as_sequence", [] { array_type->tp_as_sequence->sq_item = nullptr; });
 }
 
 }  // namespace tinyflux::bindings

@@ -58,16 +58,6 @@ py::object broadcast_shapes(PyObject&, Arguments args) {
   return to_tuple(shape);
 }
 
-py::object product_shape(PyObject&, Arguments args) {
-  const Dims &a = to_place(args[0]).layout.shape, &b = to_place(args[1]).layout.shape;
-  if (a.size() < 2 || b.size() < 2 || a.back() != b[b.size() - 2]) return py::none();
-  Dims shape(a.begin(), a.end() - 2);
-  if (!broadcast_with(shape, Dims(b.begin(), b.end() - 2))) return py::none();
-  shape.push_back(a[a.size() - 2]);
-  shape.push_back(b.back());
-  return to_tuple(shape);
-}
-
 }  // namespace
 
 py::object launch_map(py::handle kernels, Arguments objects, py::handle target) {
@@ -101,7 +91,6 @@ py::object launch_map(py::handle kernels, Arguments objects, py::handle target) 
 
 void bind_map(py::module_& module) {
   static PyMethodDef functions[] = {
-      method<PyObject, product_shape, 2>("product_shape"),
       method<PyObject, signature, 0, SIZE_MAX>("signature"),
       method<PyObject, broadcast_shapes, 0, SIZE_MAX>("broadcast_shapes"),
       {}};

@@ -41,7 +41,9 @@ void bind_hooks(py::module_& module) {
         {"fills", &hooks.fills},
         {"refuse_other_threads", &hooks.refuse_other_threads},
         {"log_overwritten", &hooks.log_overwritten},
-        {"add_repeating", &hooks.add_repeating}};
+        {"add_repeating", &hooks.add_repeating},
+        {"getitem", &hooks.getitem},
+        {"setitem", &hooks.setitem}};
     for (auto [name, value] : given) *known.at(name.cast<std::string>()) = value.inc_ref();
   });
 }
@@ -74,6 +76,7 @@ PYBIND11_MODULE(_C, module) {
   bind_copying(module);
   bind_elementwise(module);
   bind_journal(module);
+  bind_products(module);
   bind_shadows(module);
   bind_trees(module);
   bind_guards(module);

@@ -26,14 +26,10 @@ py::object instantiate(PyTypeObject* type) {
 // Adds a type that Python can subclass. Its constructor ignores its arguments.
 template <class T>
 PyTypeObject* add_native_type(py::module_& module, const char* name, PyMethodDef* methods,
-                              PyMemberDef* members, PyTypeObject* base = nullptr) {
-  newfunc create = [](PyTypeObject* type, PyObject*, PyObject*) -> PyObject* {
-    try {
-      return instantiate<T>(type).release().ptr();
-    } catch (...) {
-      raise_current_exception();
-      return nullptr;
-    }
+                              PyMemberDef* members, PyTypeObject* base = nullptr,
+                              PyType_Slot extra = {}) {
+  newfunc create = [](PyTypeObject* type, PyObject*, PyObject*) {
+    return for_python([&] { return instantiate<T>(type); });
   };
   destructor destroy = [](PyObject* self) {
     PyTypeObject* type = Py_TYPE(self);
@@ -45,6 +41,7 @@ PyTypeObject* add_native_type(py::module_& module, const char* name, PyMethodDef
                          {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                          {Py_tp_methods, methods},
                          {Py_tp_members, members},
+                         extra,
                          {}};
   PyType_Spec spec{name, sizeof(T), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
   return add_type(module, std::strrchr(name, '.') + 1, spec, base);
@@ -78,6 +75,12 @@ py::object pack(Items&&... items) {
   return steal(PyTuple_Pack(sizeof...(items), py::handle(items).ptr()...));
 }
 
+// For one of a tape's many tuples, which the garbage collector would search again and again.
+inline py::object untracked(py::object tuple) {
+  if (PyObject_GC_IsTracked(tuple.ptr())) PyObject_GC_UnTrack(tuple.ptr());
+  return tuple;
+}
+
 inline py::handle truth(bool value) { return value ? Py_True : Py_False; }
 
 // The items of a tuple or a list, which must not change meanwhile.
@@ -97,6 +100,8 @@ struct Hooks {
   py::handle refuse_other_threads;  // (name, values)
   py::handle log_overwritten;       // (journal, target, indices, axes)
   py::handle add_repeating;         // (shadows, place, gradient)
+  py::handle getitem;               // (x, key), for a key that is not basic
+  py::handle setitem;               // (x, key, value), if either has to be converted
 };
 inline Hooks hooks;
 

@@ -77,6 +77,10 @@ py::object new_place(const ArrayObject& array);
 // The view that `key` selects, or None if it is not made of integers, slices, None and `...`.
 py::object basic_index(ArrayObject& self, Arguments key);
 
+// The slots for `x[key]` and `x[key] = value`.
+PyObject* get_item(PyObject* x, PyObject* key);
+int set_item(PyObject* x, PyObject* key, PyObject* value);
+
 void bind_storage(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_launches(py::module_& module);

@@ -19,19 +19,27 @@ using Arguments = std::span<PyObject* const>;
 // Sets the Python error that corresponds to the C++ exception in flight.
 void raise_current_exception();
 
+// What `f` returns as a new reference; or null, with the Python error set, if it throws.
+template <class F>
+PyObject* for_python(F f) {
+  try {
+    return py::object(f()).release().ptr();
+  } catch (...) {
+    raise_current_exception();
+    return nullptr;
+  }
+}
+
 // Adapts `py::object f(Self&, Arguments)` to METH_FASTCALL.
 template <class Self, py::object (*F)(Self&, Arguments), size_t Least, size_t Most = Least>
 PyMethodDef method(const char* name) {
   PyObject* (*call)(PyObject*, PyObject* const*, Py_ssize_t) =
       [](PyObject* self, PyObject* const* args, Py_ssize_t count) -> PyObject* {
-    try {
+    return for_python([&] {
       if (size_t(count) < Least || size_t(count) > Most)
         throw py::type_error("wrong number of arguments");
-      return F(*reinterpret_cast<Self*>(self), {args, size_t(count)}).release().ptr();
-    } catch (...) {
-      raise_current_exception();
-      return nullptr;
-    }
+      return F(*reinterpret_cast<Self*>(self), {args, size_t(count)});
+    });
   };
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL};
 }
@@ -40,12 +48,7 @@ PyMethodDef method(const char* name) {
 template <class Self, class F>
 PyGetSetDef property(const char* name, F, const char* doc = nullptr) {
   getter get = [](PyObject* self, void*) -> PyObject* {
-    try {
-      return py::object(F{}(*reinterpret_cast<Self*>(self))).release().ptr();
-    } catch (...) {
-      raise_current_exception();
-      return nullptr;
-    }
+    return for_python([&] { return F{}(*reinterpret_cast<Self*>(self)); });
   };
   return {name, get, nullptr, doc};
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tinyflux import _C
@@ -12,7 +12,7 @@ from tinyflux.core.op import Level, Op, innermost, levels, seen_from
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tensor import Tensor
 
-Entry: TypeAlias = tuple[Op, list[Any], tuple[bool, ...], list[Any], Any, bool]
+Entry: TypeAlias = tuple[Op, Sequence[Any], tuple[bool, ...], Sequence[Any], Any, bool]
 """The op; its values, each `Saved`, a place or a number; which arguments were active; their
 places; the output's place, or a tuple of them; and whether that storage was inactive until then."""
 

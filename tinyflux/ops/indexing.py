@@ -1,4 +1,7 @@
-"""`x[key]` and `x[key] = value`, by NumPy's rules."""
+"""`x[key]` and `x[key] = value`, by NumPy's rules.
+
+What needs no converting is done in csrc/bindings/indexing.cpp, which calls these for the rest.
+"""
 
 import operator
 from collections.abc import Iterator
@@ -61,15 +64,11 @@ class Selection(NamedTuple):
         return range(self.position, self.position + self.indices[0].ndim)
 
 
-def getitem(x: Tensor, key: Any) -> Tensor:
-    view = x._index(key)
-    if view is None:
-        given, key = key, _converted(key, x.device)
-        if (view := x._index(key)) is None:
-            return _read_selection(x, key, given if isinstance(given, tuple) else (given,))
-    if view.ndim or key is ... or (type(key) is tuple and ... in key):
-        return view
-    return computed(copy(view))  # NumPy gives a scalar here, which later writes do not change.
+def _getitem(x: Tensor, key: Any) -> Tensor:
+    converted = _converted(key, x.device)
+    if Tensor not in map(type, converted):
+        return x[converted]
+    return _read_selection(x, converted, key if isinstance(key, tuple) else (key,))
 
 
 def _read_selection(x: Tensor, key: tuple[Any, ...], given: tuple[Any, ...]) -> Tensor:
@@ -84,20 +83,20 @@ def _read_selection(x: Tensor, key: tuple[Any, ...], given: tuple[Any, ...]) -> 
     return x[tuple([item._item() if type(item) is Tensor else item for item in key])]
 
 
-def setitem(x: Tensor, key: Any, value: TensorLike) -> None:
+def _setitem(x: Tensor, key: Any, value: TensorLike) -> None:
     if type(value) is not Tensor:
         value = _assignable(value, x)
-    view = x._index(key)
-    if view is None:
+    if (view := x._index(key)) is None:
         key = _converted(key, x.device)
         if (view := x._index(key)) is None:
             return _write_selection(x, key, value)
     if type(value) is Tensor:
-        if value._id == view._id and value._mirrors(view) and not view._readonly:
-            return  # Python ends `x[key] += y` by assigning the view to itself.
-        if value.ndim > view.ndim:
-            value = _fitted(value, view.shape)
-    assign(view, value)
+        view[...] = _fitted(value, view.shape) if value.ndim > view.ndim else value
+    else:
+        assign(view, value)
+
+
+_C.provide(getitem=_getitem, setitem=_setitem)
 
 
 def _assignable(value: TensorLike, x: Tensor) -> Operand:

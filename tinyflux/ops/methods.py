@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tinyflux import _C
 from tinyflux.core import gpu_memory, host
 from tinyflux.core.op import apply, is_active, require_constant
 from tinyflux.core.tensor import Shape, Tensor
@@ -110,12 +109,7 @@ _attach(
     __pos__=lambda x: apply(arithmetic.positive, (x,)),
     __abs__=lambda x: apply(arithmetic.absolute, (x,)),
     __invert__=logic.invert,
-    __getitem__=indexing.getitem,
-    __setitem__=indexing.setitem,
 )
-# For `array[i] = x`, NumPy would replace the error that tells of a lost gradient with its own,
-# "setting an array element with a sequence".
-_C.unmark_as_sequence()
 
 
 def _length(x: Tensor) -> int:
@@ -247,7 +241,7 @@ _attach(
     to=_to,
     to_device=lambda x, device, stream=None: conversion.to_device(x, device),
     tobytes=lambda x: host.download(x).tobytes(),
-    fill=lambda x, value: indexing.setitem(x, ..., value),
+    fill=lambda x, value: x.__setitem__(..., value),
     reshape=lambda x, *shape, order="C", copy=None: views.reshape(
         x, _spread(shape), order, copy=copy
     ),

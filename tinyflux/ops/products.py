@@ -7,7 +7,7 @@ from typing import Any
 
 from tinyflux import _C
 from tinyflux.core import dtypes
-from tinyflux.core.copying import cast, deliver
+from tinyflux.core.copying import cast
 from tinyflux.core.launch import kernel, launch
 from tinyflux.core.op import Derivative, Op, apply
 from tinyflux.core.tensor import Tensor, TensorLike
@@ -17,7 +17,7 @@ from tinyflux.ops.conversion import asarray, operands, store
 from tinyflux.ops.views import reshape
 
 
-class _Gemm(Op):
+class _Gemm(_C.Product, Op):
     """`(a, b, c) -> activation(a @ b + c)`, for float matrices of one dtype. `c` may be None."""
 
     name = "matmul"
@@ -32,18 +32,8 @@ class _Gemm(Op):
             for c in (False, True)
         }
 
-    def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        a, b, c = args
-        if out is None:
-            out = _C.empty(_C.product_shape(a, b) or (), a.dtype, a.device)
-        if out.ndim > 2:
-            batch = out.shape[:-2]
-            a, b = a._broadcast(batch + a.shape[-2:]), b._broadcast(batch + b.shape[-2:])
-        if c is not None and c is not out:
-            c = c._broadcast(out.shape)
-        if not self._kernel.run(out, a, b, c):
-            launch(self._kernel, out, a, b, c)
-        return out
+    def _run_declined(self, *operands: Tensor | None) -> None:
+        launch(self._kernel, *operands)
 
     def saves(self, active: tuple[bool, ...]) -> set[int]:
         return self._saved[active]  # type: ignore[index]
@@ -55,8 +45,8 @@ class _Gemm(Op):
         if self.activation:
             dy = through_epilogue(self.activation, dy, y)
         return [
-            functools.partial(_deliver_product, dy, b.mT) if active[0] else None,
-            functools.partial(_deliver_product, a.mT, dy) if active[1] else None,
+            functools.partial(_GEMMS[0].deliver, dy, b.mT) if active[0] else None,
+            functools.partial(_GEMMS[0].deliver, a.mT, dy) if active[1] else None,
             dy,
         ]
 
@@ -72,14 +62,6 @@ class _Gemm(Op):
 _GEMMS = [_Gemm(code) for code in range(len(EPILOGUES))]
 
 
-def _deliver_product(a: Tensor, b: Tensor, target: Tensor, accumulate: bool) -> None:
-    fits = _C.product_shape(a, b) == target.shape
-    if fits and target.dtype is a.dtype:
-        apply(_GEMMS[0], (a, b, target if accumulate else None), target)
-    else:
-        deliver(apply(_GEMMS[0], (a, b, None)), target, accumulate)
-
-
 def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
     """`a @ b`. Leading axes broadcast. A vector is a row on the left, a column on the right."""
     if type(a) is not Tensor or type(b) is not Tensor:
@@ -87,7 +69,7 @@ def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:
     elif a.ndim == 2 and a.dtype is b.dtype and a._is_float and (shape := _C.product_shape(a, b)):
         # Small matrices would spend longer in the general case's checks than in the kernel.
         if out is None:
-            return apply(_GEMMS[0], (a, b, None), _C.empty(shape, a.dtype, a.device))
+            return apply(_GEMMS[0], (a, b, None))
         if type(out) is Tensor and out.dtype is a.dtype and out.shape == shape:
             return apply(_GEMMS[0], (a, b, None), out)
     left = a[None] if a.ndim == 1 else a

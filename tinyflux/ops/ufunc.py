@@ -82,9 +82,7 @@ class Ufunc(Elementwise):
     def __deepcopy__(self, memo: object) -> "Ufunc":
         return self
 
-    def __call__(
-        self, *args: Any, out: Any = None, where: Any = True, dtype: DTypeLike = None
-    ) -> Any:
+    def _call(self, *args: Any, out: Any = None, where: Any = True, dtype: DTypeLike = None) -> Any:
         if len(args) != self.arity:
             if len(args) != self.arity + 1 or out is not None:
                 raise TypeError(f"{self.name} takes {self.arity} operands, but got {len(args)}.")

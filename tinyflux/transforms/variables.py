@@ -51,7 +51,7 @@ class Argument:
     def __init__(self, argument: Any) -> None:
         self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
         self.value = self._prepared(argument if type(argument) is Tensor else constant(argument))
-        if self.value is not argument and not isinstance(argument, Duplicated):
+        if not (self.value is argument or isinstance(argument, (Tensor, Duplicated))):
             self._originals: dict[int, Any] = {}
             self._note(argument.val if isinstance(argument, Const) else argument, self.value)
 
@@ -104,7 +104,8 @@ class Variable(Argument):
         for original, private, version in self._copies:
             if private._storage.version != version and not original._readonly:
                 assign(original, private)
-        super().copy_back()
+        if self._containers:
+            super().copy_back()
 
     def derivative(self, of: Callable[[Tensor], Tensor]) -> Any:
         """A tree like the argument, with `of(x)` for each differentiated tensor and else None."""

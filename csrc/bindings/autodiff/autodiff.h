@@ -87,6 +87,7 @@ PyTypeObject* bind_levels(py::module_& module);
 void bind_copying(py::module_& module);
 void bind_elementwise(py::module_& module);
 void bind_journal(py::module_& module);
+void bind_products(py::module_& module);
 void bind_shadows(py::module_& module);
 void bind_tape(py::module_& module, PyTypeObject* level_type);
 

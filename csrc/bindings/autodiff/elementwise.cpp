@@ -11,15 +11,27 @@ namespace {
 struct Map : Native {
   py::object kernels;  // by signature
   py::object saved;    // by which arguments are active
+  Py_ssize_t arity = 0;
 };
-
-py::handle partial;
 
 py::object run(Map& self, Arguments args) {
   py::object result = launch_map(self.kernels, items_of(args[0]), args[1]);
   if (ArrayObject& y = to_array(result); args[1] == Py_None && y.layout.ndim() == 0)
     y.scalar = !hooks.identity.is(self);  // As in NumPy, where a copy is an array.
   return result;
+}
+
+// Tensors and floats need neither converting nor checking.
+PyObject* call_map(PyObject* self, PyObject* args, PyObject* options) {
+  static const Name general("_call");
+  return for_python([&] {
+    auto is_ready = [](PyObject* x) { return as_array(x) || PyFloat_CheckExact(x); };
+    if (!options && PyTuple_GET_SIZE(args) == static_cast<Map*>(self)->arity &&
+        std::ranges::all_of(items_of(args), is_ready)) {
+      return apply(self, args);
+    }
+    return steal(PyObject_Call(general.of(self).ptr(), args, options));
+  });
 }
 
 py::object saves(Map& self, Arguments args) {
@@ -45,7 +57,9 @@ py::object pullback(Map& self, Arguments args) {
         PyTuple_SET_ITEM(inputs.ptr(), k,
                          Py_NewRef(position < values.size() ? values[position] : dy));
       }
-      gradient = op == hooks.identity.ptr() ? borrow(dy) : call(partial, deliver.of(op), inputs);
+      gradient = op == hooks.identity.ptr()
+                     ? borrow(dy)
+                     : steal(PyMethod_New(deliver.of(op).ptr(), inputs.ptr()));
     }
     PyList_SET_ITEM(result.ptr(), i, gradient.release().ptr());
   }
@@ -69,7 +83,6 @@ py::object deliver_result(Map& self, Arguments args) {
 }  // namespace
 
 void bind_elementwise(py::module_& module) {
-  partial = py::object(py::module_::import("functools").attr("partial")).release();
   static PyMethodDef methods[] = {method<Map, run, 2>("run"),
                                   method<Map, saves, 1>("saves"),
                                   method<Map, pullback, 3>("pullback"),
@@ -77,8 +90,10 @@ void bind_elementwise(py::module_& module) {
                                   {}};
   static PyMemberDef members[] = {{"_kernels", T_OBJECT_EX, offsetof(Map, kernels), 0},
                                   {"_saved", T_OBJECT_EX, offsetof(Map, saved), 0},
+                                  {"arity", T_PYSSIZET, offsetof(Map, arity), 0},
                                   {}};
-  map_type = add_native_type<Map>(module, "tinyflux._C.Map", methods, members);
+  map_type = add_native_type<Map>(module, "tinyflux._C.Map", methods, members, nullptr,
+                                  {Py_tp_call, reinterpret_cast<void*>(call_map)});
 }
 
 }  // namespace tinyflux::bindings

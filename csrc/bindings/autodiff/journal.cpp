@@ -113,7 +113,7 @@ py::object save(py::handle x, py::handle outer, bool apart) {
   Journal& own = as_journal(journal);
   own.cover(array.span());
   own.nested |= !outer.is_none();
-  return pack(view, journal, py::int_(own.log.size()));
+  return untracked(pack(view, journal, py::int_(own.log.size())));
 }
 
 py::object restore_unlogged(py::handle saved) {

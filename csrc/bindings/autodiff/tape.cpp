@@ -16,9 +16,18 @@ bool contains(py::handle positions, size_t position) {
   return found;
 }
 
-py::object place_of(PyObject* value) {
-  const ArrayObject* array = as_array(value);
-  return array ? new_place(*array) : borrow(value);
+// What an entry keeps of an argument or an output: for its rule, and for finding its shadow.
+struct Kept {
+  py::object value, place;
+};
+
+Kept keep(PyObject* x, bool saved, py::handle outer, bool apart, bool is_postponed) {
+  const ArrayObject* array = as_array(x);
+  if (!array) return {borrow(x), borrow(x)};
+  py::object value = saved ? save(x, outer, apart) : new_place(*array);
+  if (!saved) return {value, value};
+  // A view that is kept anyway can serve as its own place.
+  return {value, !is_postponed && items_of(value)[0] == x ? borrow(x) : new_place(*array)};
 }
 
 py::object record(Tape& self, Arguments call) {
@@ -38,37 +47,42 @@ py::object record(Tape& self, Arguments call) {
   if (first && !any_active) return self.pass_outwards(op, call[1], out);
 
   py::object postponed = self.postponed, outer = self.nested ? self.outer : py::none();
+  bool is_postponed = !postponed.is_none();
   py::object saved =
-      postponed.is_none() ? saves.call(op, active) : saves.call(postponed, op, call[1], active);
-  py::list places(args.size()), values;
+      is_postponed ? saves.call(postponed, op, call[1], active) : saves.call(op, active);
+  py::tuple inputs(args.size()), places(args.size());
   for (size_t i = 0; i < args.size(); ++i) {
-    py::object value = place_of(args[i]);
-    PyList_SET_ITEM(places.ptr(), i, value.inc_ref().ptr());
-    if (const ArrayObject* x = as_array(args[i]); x && contains(saved, i)) {
-      // A rewind holds one state of a storage at a time, but this rule may read two.
-      bool apart = !out.is_none() && to_array(out).base == x->base && contains(saved, args.size());
-      value = save(args[i], outer, apart);
-    }
-    values.append(value);
+    const ArrayObject* x = as_array(args[i]);
+    bool wanted = x && contains(saved, i);
+    // A rewind holds one state of a storage at a time, but this rule may read two.
+    bool apart =
+        wanted && !out.is_none() && to_array(out).base == x->base && contains(saved, args.size());
+    auto [value, place] = keep(args[i], wanted, outer, apart, is_postponed);
+    PyTuple_SET_ITEM(inputs.ptr(), i, value.release().ptr());
+    PyTuple_SET_ITEM(places.ptr(), i, place.release().ptr());
   }
 
   py::object result = self.pass_outwards(op, call[1], out);
   const ArrayObject* only = as_array(result.ptr());
   if (only && !is_float(only->layout.dtype)) return result;
   Arguments outputs = only ? Arguments(&result.ptr(), 1) : items_of(result);
-  py::tuple targets(outputs.size());
+  py::tuple values(args.size() + outputs.size()), targets(outputs.size());
+  for (size_t i = 0; i < args.size(); ++i)
+    PyTuple_SET_ITEM(values.ptr(), i, Py_NewRef(items_of(inputs)[i]));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    py::object place = place_of(outputs[i]);
-    PyTuple_SET_ITEM(targets.ptr(), i, place.inc_ref().ptr());
     const ArrayObject* y = as_array(outputs[i]);
-    if (y && is_float(y->layout.dtype)) PyDict_SetItem(self.active.ptr(), y->id, Py_None);
-    values.append(y && contains(saved, args.size() + i) ? save(outputs[i], outer, false) : place);
+    if (y && is_float(y->layout.dtype) && PyDict_SetItem(self.active.ptr(), y->id, Py_None) < 0)
+      throw py::error_already_set();
+    auto [value, place] =
+        keep(outputs[i], y && contains(saved, args.size() + i), outer, false, is_postponed);
+    PyTuple_SET_ITEM(values.ptr(), args.size() + i, value.release().ptr());
+    PyTuple_SET_ITEM(targets.ptr(), i, place.release().ptr());
   }
 
   if (!self.outer.is_none()) op = annotate.call(self.outer, op);
-  py::object entry =
-      pack(op, values, active, places, only ? items_of(targets)[0] : targets.ptr(), truth(first));
-  if (postponed.is_none()) {
+  py::object entry = untracked(pack(op, untracked(values), untracked(active), untracked(places),
+                                    only ? items_of(targets)[0] : targets.ptr(), truth(first)));
+  if (!is_postponed) {
     self.entries.append(entry);
   } else {
     append.call(postponed, entry, out);

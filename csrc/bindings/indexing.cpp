@@ -1,13 +1,30 @@
-#include "bindings/objects.h"
+// Basic indexing. Keys that hold arrays are left to tinyflux/ops/indexing.py.
+#include "bindings/autodiff/autodiff.h"
 #include "core/views.h"
 
 namespace tinyflux::bindings {
+namespace {
+
+Arguments parts_of_key(PyObject* const& key) {
+  return PyTuple_Check(key) ? items_of(key) : Arguments(&key, 1);
+}
+
+py::object assign_by_key(ArrayObject& x, PyObject* key, PyObject* value) {
+  if (!value) throw py::value_error("cannot delete elements of a tensor. Select the others.");
+  const ArrayObject* source = as_array(value);
+  py::object view = source || PyFloat_CheckExact(value) ? basic_index(x, {&key, 1}) : py::none();
+  const ArrayObject* target = as_array(view.ptr());
+  if (!target || (source && source->layout.ndim() > target->layout.ndim()))
+    return call(hooks.setitem, borrow(&x), key, value);
+  // Python ends `x[key] += y` by assigning the view to itself.
+  bool is_itself = source && source->base == x.base && source->mirrors(*target) && !x.readonly;
+  return is_itself ? view : assign(view, value);
+}
+
+}  // namespace
 
 py::object basic_index(ArrayObject& self, Arguments args) {
-  Arguments key = args;
-  if (PyTuple_Check(args[0])) {
-    key = {PySequence_Fast_ITEMS(args[0]), size_t(PyTuple_GET_SIZE(args[0]))};
-  }
+  Arguments key = parts_of_key(args[0]);
   const Layout& from = self.layout;
   int indexed = 0, ellipses = 0;
   for (PyObject* item : key) {
@@ -55,6 +72,24 @@ py::object basic_index(ArrayObject& self, Arguments args) {
   keep_axes(from.ndim());
   if (to.ndim() > kMaxDims) throw py::index_error("a tensor has at most 64 axes");
   return new_view(self.base, to, offset, self.readonly);
+}
+
+PyObject* get_item(PyObject* x, PyObject* key) {
+  return for_python([&] {
+    py::object view = basic_index(to_array(x), {&key, 1});
+    if (view.is_none()) return call(hooks.getitem, x, key);
+    if (to_array(view).layout.ndim() || std::ranges::count(parts_of_key(key), Py_Ellipsis))
+      return view;
+    py::object element = copy(view);  // NumPy gives a scalar, which later writes do not change.
+    to_array(element).scalar = true;
+    return element;
+  });
+}
+
+int set_item(PyObject* x, PyObject* key, PyObject* value) {
+  PyObject* result = for_python([&] { return assign_by_key(to_array(x), key, value); });
+  Py_XDECREF(result);
+  return result ? 0 : -1;
 }
 
 }  // namespace tinyflux::bindings
