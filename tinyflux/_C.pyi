@@ -218,46 +218,53 @@ def describe_trees(
 ) -> None: ...
 
 class Guards:
-    """Checks on a call's arguments and surroundings. csrc/bindings/guards.h lists them."""
+    """Checks on a call's arguments and surroundings. csrc/bindings/compiler/guards.h lists them."""
 
     def __init__(self, checks: Sequence[tuple[str, int, object]]) -> None: ...
     def first_failure(self, args: tuple[Any, ...], options: dict[str, Any]) -> int | None: ...
     def values(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
         """Every value that the checks reach, up to the first that fails."""
 
-class Accesses:
-    """When the steps of a recording touch each buffer, and where."""
+class Recording:
+    """What a call did. csrc/core/compiler has its parts, and a file for each pass."""
 
-    def count(self, buffer: int, /) -> int: ...
-    def times(self, buffer: int, /) -> list[int]: ...
-    def span(self, buffer: int, /) -> tuple[int, int]: ...
-    def lifetimes(self) -> dict[int, tuple[int, int]]:
-        """The first and the last time for each buffer."""
-    def touches(self, view: object, after: int, until: int, /) -> bool:
-        """Whether any in `(after, until]` may overlap `view`. A host step may touch anything."""
+    def __len__(self) -> int: ...
+    def knows(self, x: Tensor, /) -> bool:
+        """Whether the tensor's storage has a buffer."""
+    def admit(self, x: Tensor, origin: str, /) -> None:
+        """Gives it one, if it has none."""
+    def add(self, action: object, operands: Sequence[_Operand], /) -> bool:
+        """Adds a launch or a host step. False, with no step added, if a tensor must be admitted.
 
-def index_accesses(steps: Sequence[object], letters: str, /) -> Accesses:
-    """Those of the operands whose access is one of `letters`."""
-
-def as_views(operands: Sequence[object], view_type: type, /) -> tuple[Any, ...]:
-    """The operands, with a recording's `View` for each tensor."""
-
-_Homes: TypeAlias = dict[int, tuple[int, int, np.dtype[Any], str]]
+        A new storage that the step is the first to write need not be.
+        """
+    def add_result(self, x: Tensor, /) -> None: ...
+    def last_step_can_fail(self) -> bool: ...
+    def launches(self, kernel: str, /) -> bool: ...
+    def survivors(self) -> int:
+        """How many of the temporaries' storages are still alive."""
+    def listing(self, count: int, /) -> list[tuple[Any, list[Any]]]:
+        """The first steps, with (origin, buffer, offset, shape) for each view."""
+    def drop_dead_launches(self) -> None: ...
+    def rename_writes(self) -> None: ...
+    def fuse_maps(self, combine: Callable[..., Kernel | None], /) -> None: ...
+    def drop_copies(self) -> None: ...
 
 class Replay:
-    """A recording, ready to run. csrc/bindings/replay.cpp describes the parts."""
+    """A recording, ready to run."""
 
-    def __init__(self, guards: Guards) -> None: ...
-    def add_input(self, register: int, begin: int, end: int, written: bool) -> int: ...
-    def add_fixed(self, storage: Storage, written: bool) -> int: ...
-    def add_fresh(self, size: int, dtype: np.dtype[Any], device: str) -> int: ...
-    def add_arena(self, size: int, device: str) -> int: ...
-    def add_launch(self, kernel: Kernel, operands: Sequence[object], homes: _Homes) -> None: ...
-    def add_host_step(
-        self, function: Callable[..., object], views: Sequence[object], homes: _Homes
-    ) -> None: ...
-    def add_guarded_result(self, register: int) -> None: ...
-    def add_result(self, view: object, readonly: bool, homes: _Homes) -> None: ...
+    def __init__(
+        self,
+        guards: Guards,
+        recording: Recording,
+        inputs: dict[int, tuple[int, int]],
+        results: list[int | None],
+    ) -> None:
+        """`inputs` has, by storage id, the register and the offset of a tensor over it.
+
+        Each of `results` is a register, or None for the recording's next result.
+        """
+    def arena_bytes(self) -> int: ...
     def run(self, args: tuple[Any, ...], options: dict[str, Any], /) -> list[Any] | None:
         """The results, or None, with nothing done, if a guard fails."""
 

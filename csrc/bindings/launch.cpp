@@ -65,7 +65,12 @@ void run(const Plan& plan, Device& device, std::span<Argument> arguments) {
 void run_observed(KernelObject& kernel, const Plan& plan, Device& device,
                   std::span<Argument> arguments) {
   auto start = std::chrono::steady_clock::now();
-  run(plan, device, arguments);
+  try {
+    run(plan, device, arguments);
+  } catch (...) {
+    hooks.launch_failed();
+    throw;
+  }
   std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   py::tuple operands(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) operands[i] = borrow(arguments[i].object);

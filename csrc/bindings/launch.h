@@ -38,7 +38,7 @@ struct Argument {
 };
 
 // Space for one value per operand, on the stack unless there are many.
-template <class T>
+template <class T, size_t kInline = 16>
 class PerOperand {
  public:
   explicit PerOperand(size_t count)
@@ -49,7 +49,6 @@ class PerOperand {
   operator std::span<T>() { return {data(), size_}; }
 
  private:
-  static constexpr size_t kInline = 16;
   size_t size_;
   std::unique_ptr<T[]> heap_;
   T inline_[kInline];

@@ -40,6 +40,7 @@ void bind_hooks(py::module_& module) {
         {"identity", &hooks.identity},
         {"fills", &hooks.fills},
         {"refuse_other_threads", &hooks.refuse_other_threads},
+        {"launch_failed", &hooks.launch_failed},
         {"log_overwritten", &hooks.log_overwritten},
         {"add_repeating", &hooks.add_repeating},
         {"getitem", &hooks.getitem},

@@ -98,6 +98,7 @@ struct Hooks {
   py::handle identity;              // the op that copies
   py::handle fills;                 // the op that fills, for each dtype
   py::handle refuse_other_threads;  // (name, values)
+  py::handle launch_failed;         // (), on a thread that has an observer
   py::handle log_overwritten;       // (journal, target, indices, axes)
   py::handle add_repeating;         // (shadows, place, gradient)
   py::handle getitem;               // (x, key), for a key that is not basic

@@ -2,11 +2,15 @@
 
 import array
 import collections
+import concurrent.futures
+import ctypes
 import dataclasses
 import functools
+import importlib
 import logging
 import os
 import pathlib
+import queue
 import sys
 import threading
 import types
@@ -67,7 +71,8 @@ def _factors(patch):
     module.k = options.k = 2.0
     patch.setitem(sys.modules, "settings", module)
     patch.setenv("FACTOR", "2")
-    box = [2.0]
+    box, by_object, objects = [2.0], {held: None}, np.array([held], object)
+    members = frozenset([held])
 
     @fx.primitive
     def half_square(x):
@@ -101,6 +106,21 @@ def _factors(patch):
         "dict view": (lambda x: x * max(values), lambda: table.update(k=3.0)),
         "order": (lambda x: x * next(iter(ordered.values())), lambda: ordered.move_to_end("a")),
         "weak reference": (lambda x: x * reference().k, lambda: setattr(held, "k", 3.0)),
+        "key": (lambda x: x * next(iter(by_object)).k, lambda: setattr(held, "k", 3.0)),
+        "frozenset": (lambda x: x * next(iter(members)).k, lambda: setattr(held, "k", 3.0)),
+        "array of objects": (lambda x: x * objects[0].k, lambda: setattr(held, "k", 3.0)),
+        "computed name": (
+            lambda x: x * getattr(module, "K".lower()),
+            lambda: setattr(module, "k", 3.0),
+        ),
+        "new attribute of a module": (
+            lambda x: x * getattr(module, "new", 2.0),
+            lambda: setattr(module, "new", 3.0),
+        ),
+        "new attribute of a class": (
+            lambda x: x * getattr(Options, "new", 2.0),
+            lambda: patch.setattr(Options, "new", 3.0, raising=False),
+        ),
         "environment": (
             lambda x: x * float(os.environ["FACTOR"]),
             lambda: patch.setenv("FACTOR", "3"),
@@ -124,6 +144,121 @@ def test_it_is_guarded(name, monkeypatch):
     assert f.replays == 1
     change()
     assert f(value(1)).item() == 3
+
+
+def test_the_user_s_code_may_be_an_installed_package(tmp_path, monkeypatch):
+    package = tmp_path / "site-packages" / "my_models"
+    package.mkdir(parents=True)
+    (package / "config.py").write_text("k = 2.0")
+    (package / "__init__.py").write_text(
+        "import tinyflux as fx\nfrom my_models import config\n"
+        "def scale(x):\n    return fx.multiply(x, config.k)"
+    )
+    monkeypatch.syspath_prepend(package.parent)
+    models = importlib.import_module("my_models")
+    f = strict(lambda x: models.scale(x))
+    assert [f(value(n)).item() for n in (1, 2)] == [2, 4] and f.replays == 1
+    models.config.k = 3.0
+    assert f(value(1)).item() == 3
+
+
+def test_objects_that_were_distinct_must_still_be():
+    a, b = nn.Dropout(1.0), nn.Dropout(1.0)
+    f = strict(lambda m, other: fx.withgradient(lambda _: other(fx.ones(())), m).val)
+    assert [f(a, b).item(), f(a, a).item()] == [1, 0]
+
+
+def test_a_memoised_tensor_that_was_also_the_argument():
+    table = functools.cache(lambda: value(1))
+    f = strict(lambda x: x + table())
+    assert [f(table()).item(), f(value(5)).item()] == [2, 6]
+
+
+def test_the_keys_of_a_result_are_this_call_s():
+    f = strict(lambda key, x: {key: x * 2})
+    for key in (Built(), Built()):
+        assert list(f(key, value(1))) == [key]
+
+
+def test_a_pullback_from_outside_sees_the_old_values():
+    w = fx.tensor([2.0])
+    _, pull = fx.vjp(lambda g: w * g, fx.ones(1))
+    f = fx.compile(lambda dy: pull(dy)[0])
+    with pytest.warns(fx.CompileWarning, match="pullback"):
+        assert f(fx.ones(1)).item() == 2
+    w -= 1
+    assert f(fx.ones(1)).item() == 2
+
+
+def test_other_libraries_arrays_are_not_constants():
+    torch = pytest.importorskip("torch")
+    f = fx.compile(lambda x: fx.from_dlpack(x) * 2)
+    with pytest.warns(fx.CompileWarning, match=r"args\[0\], a torch.Tensor"):
+        assert [f(torch.full((1,), n)).item() for n in range(3)] == [0, 2, 4]
+
+
+@pytest.mark.parametrize("first", [0, 9])
+def test_an_error_that_the_function_catches(first):
+    def f(i):
+        try:
+            return fx.arange(3.0)[i]
+        except IndexError:
+            return fx.full(1, -1.0)
+
+    f = fx.compile(f)
+    with pytest.warns(fx.CompileWarning, match="catch"):
+        results = [f(fx.tensor([i])).item() for i in (first, 1, 9)]
+    assert results[1:] == [1, -1]
+
+
+def test_a_host_step_s_error_that_a_bare_except_catches():
+    def f(x):
+        try:
+            return fx.linalg.cholesky(x)
+        except:  # noqa: E722
+            return x * 0
+
+    f = fx.compile(f)
+    with pytest.warns(fx.CompileWarning, match="catches an error"):
+        assert [f(fx.tensor([[n]])).item() for n in (-1.0, 4.0)] == [0, 2]
+
+
+def in_a_pool(x):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(fx.multiply, x, 2).result() + 0
+
+
+def by_name(x):
+    return x * globals()["SCALE"]
+
+
+def _unseen():
+    number, sent, lock = ctypes.c_double(2), queue.SimpleQueue(), threading.Lock()
+
+    def locked(x):
+        with lock:
+            return x * 2
+
+    return {
+        "other threads": in_a_pool,
+        "computed names": by_name,
+        "number, a ctypes.c_double": lambda x: x * number.value,
+        "sent.put": lambda x: sent.put(1) or x * 2,
+        "lock": locked,
+    }
+
+
+@pytest.mark.parametrize("reason", _unseen())
+def test_what_no_guard_can_see_runs_eagerly(reason):
+    f = fx.compile(_unseen()[reason])
+    with pytest.warns(fx.CompileWarning, match=reason):
+        assert [f(value(n)).item() for n in range(3)] == [0, 2, 4]
+
+
+def test_a_frozen_result_stays_frozen():
+    f = fx.compile(lambda x: fx.freeze(x * 2))
+    with pytest.warns(fx.CompileWarning, match="frozen"):
+        assert [fx.gradient(fx.sum, f(fx.ones(2)))[0] for _ in range(2)] == [None, None]
 
 
 def test_a_global_named_like_an_attribute_is_not_a_dependency(monkeypatch):

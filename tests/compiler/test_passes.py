@@ -5,9 +5,13 @@ import pytest
 
 import tinyflux as fx
 from tinyflux.compiler import capture
-from tinyflux.compiler.copies import drop_copies
-from tinyflux.compiler.dead import drop_dead_launches
-from tinyflux.compiler.fusion import fuse_maps
+
+drop_dead_launches, rename_writes, fuse_maps, drop_copies = capture.PASSES
+
+
+def all_passes(recording):
+    for optimise in (drop_dead_launches, rename_writes, fuse_maps, drop_copies):
+        optimise(recording)
 
 
 @pytest.fixture
@@ -16,7 +20,7 @@ def launches(monkeypatch):
 
     def count(optimise, f, *shapes, dtype=fx.float32):
         seen = []
-        monkeypatch.setattr(capture, "PASSES", (optimise, lambda r: seen.append(len(r.steps))))
+        monkeypatch.setattr(capture, "PASSES", (optimise, lambda r: seen.append(len(r))))
         compiled = fx.compile(f, strict=True)
         for seed in range(3):
             rng = np.random.default_rng(seed)
@@ -62,9 +66,54 @@ class TestDeadLaunches:
 
         assert launches(drop_dead_launches, f, (4,)) == 2
 
+    def test_a_fill_that_is_overwritten_row_by_row_goes(self, launches):
+        def f(x):
+            y = fx.zeros((3, 4))
+            for row in (2, 0, 1):
+                y[row] = x * row
+            return y
+
+        assert launches(drop_dead_launches, f, (4,)) == 6
+
     def test_what_checks_an_index_stays(self, launches):
         i = fx.tensor([1])
         assert launches(drop_dead_launches, lambda x: (x[i], None)[1], (4,)) == 1
+
+
+class TestRenaming:
+    def test_rows_of_a_buffer_fuse_as_temporaries_do(self, launches):
+        def f(x):
+            u = fx.zeros((5, 4))
+            u[0] = x
+            for t in range(1, 5):
+                u[t] = fx.tanh(u[t - 1])
+            return u[4] * 2
+
+        assert launches(all_passes, f, (4,)) == 1
+
+    def test_a_scratch_buffer_gets_only_its_last_contents(self, launches):
+        def f(x, a, b):
+            a[:] = x
+            for _ in range(3):
+                fx.matmul(x, a, out=b)
+                a[:] = b
+
+        assert launches(all_passes, f, (3, 3), (3, 3), (3, 3)) == 4
+
+    def test_a_read_of_two_writes_keeps_both_in_place(self, launches):
+        def f(x):
+            u = fx.empty(8)
+            u[:4], u[4:] = x * 2, x * 3
+            return u[2:6] + u[:4]
+
+        assert launches(all_passes, f, (4,)) == 3
+
+    def test_a_large_update_stays_in_place(self, launches):
+        def f(x):
+            x += 1
+            x *= 2
+
+        assert [launches(all_passes, f, (size,)) for size in (4, 40_000)] == [1, 2]
 
 
 class TestCopies:
@@ -172,7 +221,7 @@ def shuffle_of_copies(seed):
                 t[(start := 2 * (k % 3) * (len(t) > 4)) : start + 4]
                 for t, k in ((pool[-1 - a % len(pool)], i), (pool[b % len(pool)], j))
             )
-            match kind % 8:
+            match kind % 9:
                 case 0 | 1 | 2:
                     target[:] = source
                 case 3:
@@ -183,6 +232,8 @@ def shuffle_of_copies(seed):
                     pool.append(source[::-1] - target)
                 case 6:
                     target += source
+                case 7:
+                    pool.append(y[i % 2 :: 2] * x[2:6])
                 case _:
                     target[:] = i
         return pool[-1] + 1, pool[2].sum()

@@ -1,9 +1,11 @@
 """A compiled call does what the eager call would."""
 
+import copy
 import dataclasses
 import functools
 import gc
 import os
+import pickle
 import random
 import signal
 import threading
@@ -219,6 +221,18 @@ def _sources_of_a_factor():
         "array": (lambda x: x * array, lambda _: array.fill(3)),
         "array through NumPy": (lambda x: x * np.abs(array), lambda _: array.fill(3)),
         "array as a number": (lambda x: x * float(array[0]), lambda _: array.fill(3)),
+        "array, and a number from it": (
+            lambda x: (x * array + x * array.max()) / 2,
+            lambda _: array.fill(3),
+        ),
+        "array, and an item of it": (
+            lambda x: (x * array + x * float(array[0])) / 2,
+            lambda _: array.fill(3),
+        ),
+        "array, and NumPy's function of it": (
+            lambda x: (x * array + x * np.mean(array * 1)) / 2,
+            lambda _: array.fill(3),
+        ),
         "array, copied": (lambda x: x * fx.tensor(array), lambda _: array.fill(3)),
     }
 
@@ -239,6 +253,8 @@ def test_numbers_are_guarded_by_type_and_bits():
     assert [np.signbit(f(x, k).item()) for k in (0.0, -0.0)] == [False, True]
     f(x, float("nan")), f(x, float("nan"))
     assert f.replays == 1
+    zeros = np.float32([0.0, -0.0])
+    assert [np.signbit(f(value(1), k).item()) for k in zeros] == [False, True]
 
 
 def test_arrays_are_live_inputs():
@@ -254,6 +270,85 @@ def test_arrays_are_live_inputs():
         f(x)
         assert x.tolist() == [1 + n] * 2
     assert f.recordings == 1
+
+
+def test_arrays_in_attributes_and_containers_are_live_too():
+    held = types.SimpleNamespace(a=np.zeros(2), named={"b": np.zeros(2)}, listed=[np.zeros(2)])
+    f = strict(lambda x: fx.add(x, held.a.T) + held.named["b"] + held.listed[0] * x)
+    for n in range(3):
+        held.a[:] = held.named["b"][:] = held.listed[0][:] = n
+        assert f(fx.ones(2)).tolist() == [1 + 3 * n] * 2
+    assert f.recordings == 1
+
+
+def test_an_array_that_is_both_an_argument_and_a_variable():
+    data = np.zeros(2)
+    f = strict(lambda x: x - data.mean())
+    for n in range(3):
+        data[:] = n
+        assert f(data).tolist() == [0, 0]
+
+
+def test_a_container_that_is_returned_twice_is_one_container():
+    f = strict(lambda x: (items := [x * 2], {"again": items}))
+    for n in range(3):
+        first, second = f(value(n))
+        assert first is second["again"] and first[0].item() == 2 * n
+
+
+def test_a_number_that_a_replay_gives_is_not_changed_in_place():
+    f = strict(lambda x: x * 2)
+    for _ in range(2):
+        total = first = f(value(1))
+        total += 1
+        assert (first.item(), total.item()) == (2, 3)
+
+
+def test_a_parameter_that_an_op_made():
+    layer = nn.Layer()
+    layer.k = value(1) * 3
+    f = strict(lambda: fx.gradient(lambda m: m.k * m.k, layer)[0].k)
+    assert [f().item() for _ in range(3)] == [6, 6, 6] and f.replays
+
+
+def test_freezing_a_part_of_a_storage_is_guarded():
+    data, f = fx.ones(4), strict(lambda x: fx.gradient(fx.sum, x)[0])
+    fx.freeze(data[:2])
+    assert f(data[:2]) is None and f(data[2:]).tolist() == [1, 1]
+
+
+def test_one_memory_as_two_dtypes():
+    def f(real, bits):
+        doubled = real * 2
+        bits[...] = 0
+        return doubled + 1
+
+    f = strict(f)
+    for shared in (False, True, True):
+        real = np.ones(2, np.float32)
+        assert f(real, (real if shared else real.copy()).view(np.int32)).tolist() == [3, 3]
+
+
+def test_the_random_state_as_an_argument():
+    f = strict(lambda state: (state + 0, fx.random.uniform(()), state + 0))
+    for state in (fx.random.state(), fx.zeros(2, fx.int64), fx.random.state()):
+        draws = fx.random.state()[1].item()
+        before, _, after = f(state)
+        assert fx.random.state()[1].item() == draws + 1
+        assert (after - before)[1].item() == (state._id == fx.random.state()._id)
+
+
+@fx.compile
+def decorated(x):
+    return x * 2
+
+
+def test_copying_and_pickling():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    f = strict(Scaled())
+    f(value(1))
+    for duplicate in (copy.deepcopy(f), pickle.loads(pickle.dumps(f))):
+        assert duplicate.recordings == 0 and duplicate(value(2)).item() == 4
 
 
 def test_as_a_method_and_with_keywords():

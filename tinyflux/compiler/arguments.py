@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinyflux.compiler.guards import can_be_live
+from tinyflux.compiler.kinds import can_be_live
 from tinyflux.core import host
 from tinyflux.tree.structure import children, refill
 

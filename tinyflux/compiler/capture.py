@@ -1,36 +1,36 @@
 """Runs a call once under the recorder, and makes what later calls like it can use."""
 
 import dataclasses
-import gc
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from tinyflux import _C
-from tinyflux.compiler.copies import drop_copies
-from tinyflux.compiler.dead import drop_dead_launches
 from tinyflux.compiler.effects import HostState, watching_calls
-from tinyflux.compiler.fusion import fuse_maps
-from tinyflux.compiler.guards import Snapshot, can_be_live
-from tinyflux.compiler.lowering import lower
-from tinyflux.compiler.memory import plan_memory
+from tinyflux.compiler.fusion import fused_kernel
+from tinyflux.compiler.guards import Guards
 from tinyflux.compiler.recorder import Recorder, Unrepeatable
-from tinyflux.compiler.recording import Origin, Recording
 from tinyflux.compiler.report import Listing, describe
 from tinyflux.compiler.results import Builder, Results
-from tinyflux.core import host
+from tinyflux.compiler.snapshot import Snapshot
 from tinyflux.core.observers import observed_by
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops import random
 from tinyflux.ops.stand_ins import StandIns
 
 # Fusion goes before copies so that it finds temporaries where they were written once, whole.
-PASSES = (drop_dead_launches, fuse_maps, drop_copies)
+PASSES: tuple[Callable[[_C.Recording], None], ...] = (
+    _C.Recording.drop_dead_launches,
+    _C.Recording.rename_writes,
+    lambda recording: recording.fuse_maps(fused_kernel),
+    _C.Recording.drop_copies,
+)
 
 _BYTES_PER_STEP = 400
 _BYTES_PER_CHECK = 200
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Capture:
     """How to answer calls that pass `guards`: with `replay`, or eagerly because of `obstacle`."""
 
@@ -47,18 +47,20 @@ class Capture:
     changed_state: bool = False
     """Whether the obstacle might be a first call setting something up."""
     silent: bool = False
-    """Whether that was state that no guard can see, as a library's cache is."""
-    threads: int = dataclasses.field(default_factory=_C.thread_count)
+    """Whether that was not the user's doing, as filling a library's cache is not."""
+
+    @classmethod
+    def guarded_by(cls, guards: Guards, **rest: Any) -> "Capture":
+        checks = [(kind, guards.paths[register]) for kind, register, _ in guards.checks]
+        return cls(_C.Guards(guards.checks), checks, len(checks) * _BYTES_PER_CHECK, **rest)
 
     def mismatch(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[int, str]:
         """How many checks a call passes, and why it does not pass the next."""
         failure = self.guards.first_failure(args, options)
         if failure is None:
-            same = self.threads == _C.thread_count()
-            reason = "a view lies elsewhere" if same else "the number of threads changed"
-            return len(self.checks), reason
+            return len(self.checks), "the threads, a GPU's settings or where a tensor lies changed"
         if failure == len(self.checks):
-            return failure, "tensors that were separate now share memory"
+            return failure, "things that were separate are now shared"
         kind, path = self.checks[failure]
         changes = {
             "tensor": "has another shape, dtype, layout, sharing or freezing",
@@ -69,102 +71,77 @@ class Capture:
 
 def capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
     """The result of `call()`, which runs eagerly, and a capture of it."""
-    # A recording is many small objects and no cycles. Searching those would double the time.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _capture(call, snapshot)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
-    state = HostState(snapshot)
-    # While these live, the call's own tensors over the same arrays have the same storages.
-    shared = {
-        r: host.share(snapshot.values[r])
-        for r in snapshot.arrays
-        if can_be_live(snapshot.values[r])
-    }
-    versions = {register: x._storage.version for register, x in shared.items()}
-    recorder = Recorder(snapshot.tensors)
+    guards, state = snapshot.guards, HostState(snapshot)
+    scalars = [x for x in guards.values if type(x) is Tensor and x._scalar]
+    recorder = Recorder(guards.tensors, snapshot.mentions.catching)
     with observed_by(recorder), StandIns(), watching_calls(snapshot, recorder.refuse):
         value = call()
 
-    changed = snapshot.first_change()
-    obstacle = recorder.obstacle
-    for register, contents in state.contents.items():
-        path = snapshot.paths[register]
-        if register in shared and shared[register]._storage.version != versions[register]:
-            # What the kernels wrote would hide anything that NumPy did.
-            obstacle = obstacle or f"it writes to the NumPy array {path}; make that a tensor"
-        elif not contents(snapshot.values[register]):
-            changed = changed or path
-    if state.drew_random_numbers():
-        obstacle = obstacle or "it draws from a host random generator; use fx.random"
-    if obstacle or changed:
-        return value, _eager(
-            snapshot, obstacle or f"it changes Python state: {changed}", not obstacle
+    if obstacle := _obstacle(snapshot, state, recorder):
+        return value, Capture.guarded_by(guards, obstacle=obstacle)
+    if changed := guards.first_change() or state.first_change():
+        obstacle = f"it changes Python state: {changed}"
+        silent = not all(x._scalar for x in scalars)  # One has become a parameter.
+        return value, Capture.guarded_by(
+            guards, obstacle=obstacle, changed_state=True, silent=silent
         )
     try:
-        results = Results(value, snapshot, recorder)
+        results = Results(value, guards, recorder)
     except Unrepeatable as error:
-        return value, _eager(snapshot, str(error))
+        return value, Capture.guarded_by(guards, obstacle=str(error))
     if recorder.left_tensors_behind():
-        eager = _eager(snapshot, "it keeps a tensor that it made, other than by returning it", True)
-        return value, dataclasses.replace(eager, silent=True)
-    extra = _guard_arrays(snapshot, state, shared, recorder)
-    snapshot.pin_what_is_held_by(recorder.host_functions)
-    return value, _optimised(recorder.recording, snapshot, results, extra)
+        obstacle = "it keeps a tensor that it made, other than by returning it"
+        return value, Capture.guarded_by(guards, obstacle=obstacle, changed_state=True, silent=True)
+    return value, _optimised(snapshot, state, recorder, results)
 
 
-def _guard_arrays(
-    snapshot: Snapshot, state: HostState, shared: dict[int, Tensor], recorder: Recorder
-) -> int:
-    """Makes each reachable array a live input, or else checks its contents. Returns the bytes kept.
+def _obstacle(snapshot: Snapshot, state: HostState, recorder: Recorder) -> str | None:
+    # Another library's array may be there for a primitive, which each replay calls.
+    if snapshot.foreign_arrays and (recorder.constants or not recorder.host_steps):
+        return f"it can read {snapshot.foreign_arrays[0]}; give it fx.asarray of that instead"
+    return snapshot.obstacle or recorder.obstacle or state.obstacle()
 
-    NumPy is not watched. So once host data of unknown origin has been used, it may have been
-    computed from any of these arrays; and one that no kernel used may have steered Python.
+
+def _guard_arrays(snapshot: Snapshot, state: HostState, recorder: Recorder) -> int:
+    """Makes each reachable array a live input, or checks its contents. Returns the bytes kept.
+
+    NumPy is not watched. So the contents are checked unless only kernels can have read them: the
+    code does nothing but pass the array on, and no host data was used that could come from it.
     """
-    kept = 0
+    mentions, kept = snapshot.mentions, 0
     for register, contents in state.contents.items():
-        x = shared.get(register)
-        if x is not None and x._id in recorder.recording.buffers:
+        if (x := state.tensors.get(register)) is not None and recorder.recording.knows(x):
             snapshot.make_live(register)
-            if not recorder.used_host_data:
+            names = snapshot.names_of(snapshot.guards.values[register])
+            is_passed_on = names & mentions.operands and not names & mentions.inspected
+            if is_passed_on and not recorder.constants:
                 continue
-        snapshot.add_check("holds", register, contents)
+        snapshot.guards.check("holds", register, contents)
         kept += contents.nbytes
     return kept
 
 
-def _base(snapshot: Snapshot) -> Capture:
-    checks = [(kind, snapshot.paths[register]) for kind, register, _ in snapshot.checks]
-    return Capture(_C.Guards(snapshot.checks), checks, len(checks) * _BYTES_PER_CHECK)
-
-
-def _eager(snapshot: Snapshot, obstacle: str, changed_state: bool = False) -> Capture:
-    return dataclasses.replace(_base(snapshot), obstacle=obstacle, changed_state=changed_state)
-
-
 def _optimised(
-    recording: Recording, snapshot: Snapshot, results: Results, extra_bytes: int
+    snapshot: Snapshot, state: HostState, recorder: Recorder, results: Results
 ) -> Capture:
-    before = Listing(recording.steps, recording.buffers)
+    recording, guards = recorder.recording, snapshot.guards
+    before = Listing(recording)
     for optimise in PASSES:
         optimise(recording)
-    plan = plan_memory(recording)
-    after, arena = Listing(recording.steps, recording.buffers), sum(plan.sizes.values())
+    after = Listing(recording)
 
-    draws = any(kernel.name == "random" for kernel in {step[0] for step in recording.steps})
-    if draws:
+    kept = _guard_arrays(snapshot, state, recorder)
+    # A replay goes on using these, and so an argument that one of them holds cannot be replaced.
+    guards.pin_what_is_held_by([recorder.host_steps, results.keys, snapshot.cached])
+    if draws := recording.launches("random"):
         stream = random.stream()
-        snapshot.add_check("holds", 0, lambda _: random.stream() == stream)
-    result = dataclasses.replace(_base(snapshot), draws=draws)
-    result.replay = lower(recording, plan, result.guards, snapshot, results)
-    result.build = results.build
-    result.describe = lambda: describe(before, after, arena)
-    constants = sum(b.nbytes for b in recording.buffers.values() if b.origin is Origin.CONSTANT)
-    result.nbytes += len(recording.steps) * _BYTES_PER_STEP + constants + extra_bytes
-    return result
+        guards.check("holds", 0, lambda _: random.stream() == stream)
+        guards.pin_what_is_held_by(random.states())
+
+    made = Capture.guarded_by(guards, build=results.build, draws=draws)
+    inputs = {key: (r, guards.values[r]._offset) for key, r in guards.tensors.items()}
+    made.replay = _C.Replay(made.guards, recording, inputs, results.parts)
+    made.describe = functools.partial(describe, before, after, made.replay.arena_bytes())
+    made.nbytes += kept + len(recording) * _BYTES_PER_STEP
+    made.nbytes += sum(x.nbytes for x in recorder.constants)
+    return made

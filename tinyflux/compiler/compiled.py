@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import threading
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any, overload
 from tinyflux import _C
 from tinyflux.compiler.arguments import call_with_live_arrays
 from tinyflux.compiler.capture import Capture, capture
-from tinyflux.compiler.guards import Snapshot, TooManyValues, Transparent
+from tinyflux.compiler.snapshot import Snapshot, TooManyValues, Transparent
 from tinyflux.core.callers import user_line
 from tinyflux.core.observers import watching
 from tinyflux.core.op import innermost
@@ -46,7 +46,6 @@ class Compiled(Transparent):
         self._name = getattr(f, "__name__", type(f).__name__)
         self._strict, self._cache_bytes = strict, cache_bytes
         self._captures: tuple[Capture, ...] = ()  # the most recently used first
-        self._lock = threading.RLock()
         self._history: collections.deque[str] = collections.deque(maxlen=100)
         self._warned: set[str] = set()
         self._misses = self._state_changes = 0  # in a row
@@ -55,7 +54,14 @@ class Compiled(Transparent):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, and anything else without its recordings."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Compiled, (self.__wrapped__, self._strict, self._cache_bytes)
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
         # Whatever is differentiating, profiling or recording this thread has to see each op.
         if innermost() is not None or watching.observers:
             return self._eager(args, options)
@@ -143,16 +149,13 @@ class Compiled(Transparent):
         return value
 
     def _remember(self, latest: Capture) -> None:
-        with self._lock:
-            kept, room = [], self._cache_bytes
-            for known in (
-                latest,
-                *[c for c in self._captures if c is not latest][: _MOST_CAPTURES - 1],
-            ):
-                if known.nbytes <= room:
-                    kept.append(known)
-                    room -= known.nbytes
-            self._captures = tuple(kept)
+        """Threads that race here can lose a capture, which is then made again."""
+        kept, room = [], self._cache_bytes
+        for known in [latest, *[c for c in self._captures if c is not latest]][:_MOST_CAPTURES]:
+            if known.nbytes <= room:
+                kept.append(known)
+                room -= known.nbytes
+        self._captures = tuple(kept)
 
 
 def _is_differentiated_elsewhere(values: list[Any]) -> bool:
@@ -189,4 +192,6 @@ def compile(
         return lambda f: compile(f, strict, cache_bytes=cache_bytes)
     if not callable(f):
         raise TypeError(f"compile takes a function or a layer, but got {type(f).__name__}.")
+    if type(cache_bytes) is not int or cache_bytes < 0:
+        raise ValueError(f"compile: cache_bytes is a number of bytes, but got {cache_bytes!r}.")
     return Compiled(f, strict, cache_bytes)

@@ -1,5 +1,6 @@
 """Notices what a call does, besides launching kernels, that a replay would leave out."""
 
+import _thread
 import contextlib
 import os
 import pickle
@@ -12,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from tinyflux.compiler.guards import Snapshot
+from tinyflux.compiler.kinds import can_be_live
+from tinyflux.compiler.snapshot import Snapshot
+from tinyflux.core import host
 from tinyflux.core.observers import watching
 
 _CLOCKS = [
@@ -26,15 +29,20 @@ _IMPURE: dict[Any, str] = {
     open: "it opens a file",
     os.urandom: "it draws from a host random generator",
     time.sleep: "it sleeps",
+    _thread.allocate_lock: "it works with other threads",
     **{getattr(time, name): "it reads the clock" for name in _CLOCKS},
 }
-_IMPURE_METHODS = {"write": "it writes to a file", "now": "it reads the clock"}
+_IMPURE_METHODS = {
+    "write": "it writes to a file",
+    **dict.fromkeys(("now", "utcnow", "today"), "it reads the clock"),
+}
 
 # Watching calls slows a recording, so it is done only for code that mentions one of these.
 _SUSPECTS = {function.__name__ for function in _IMPURE} | {
     *_IMPURE_METHODS,
     *("default_rng", "RandomState", "Random", "SystemRandom", "secrets", "uuid4"),
-    *("info", "warning", "error", "debug", "pprint"),
+    *("Thread", "ThreadPool", "ThreadPoolExecutor", "submit"),
+    *("info", "exception", "critical", "warning", "error", "debug", "pprint"),
     *("load", "loadtxt", "save", "savez", "savetxt", "read_text", "write_text"),
 }
 
@@ -56,12 +64,26 @@ class HostState:
     def __init__(self, snapshot: Snapshot) -> None:
         self._generators = [random, np.random, *snapshot.generators]
         self._states = [_state_of(generator) for generator in self._generators]
-        self.contents = {
-            register: Contents(snapshot.values[register]) for register in snapshot.arrays
-        }
+        self._arrays = {register: snapshot.guards.values[register] for register in snapshot.arrays}
+        self._paths = snapshot.guards.paths
+        self.contents = {register: Contents(x) for register, x in self._arrays.items()}
+        self.tensors = {r: host.share(x) for r, x in self._arrays.items() if can_be_live(x)}
+        """While these live, the call's own tensors over the same arrays have the same storages."""
+        self._versions = {register: x._storage.version for register, x in self.tensors.items()}
 
-    def drew_random_numbers(self) -> bool:
-        return self._states != [_state_of(generator) for generator in self._generators]
+    def obstacle(self) -> str | None:
+        for register, x in self.tensors.items():
+            # What the kernels wrote would hide anything that NumPy did.
+            if x._storage.version != self._versions[register]:
+                return f"it writes to the NumPy array {self._paths[register]}; make that a tensor"
+        if self._states != [_state_of(generator) for generator in self._generators]:
+            return "it draws from a host random generator; use fx.random"
+        return None
+
+    def first_change(self) -> str | None:
+        """The path to an array whose contents are not what they were."""
+        changed = (r for r, holds in self.contents.items() if not holds(self._arrays[r]))
+        return next((self._paths[register] for register in changed), None)
 
 
 class Contents:
@@ -77,10 +99,8 @@ class Contents:
 
 @contextlib.contextmanager
 def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterator[None]:
-    """Tells `refuse` of any use of a clock, a file or the system's entropy, and any iterator."""
-    if snapshot.iterators:
-        refuse(f"it can advance the iterator {snapshot.iterators[0]}")
-    if snapshot.names.isdisjoint(_SUSPECTS):
+    """Tells `refuse` of any use of a clock, a file, entropy, a thread or an opaque object."""
+    if snapshot.mentions.names.isdisjoint(_SUSPECTS) and not snapshot.opaque:
         yield
         return
     if sys.getprofile() is not None:
@@ -91,14 +111,17 @@ def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterato
     def on_event(frame: Any, event: str, function: Any) -> None:
         if event != "c_call" or not watching.observers:  # Replays repeat what a host step does.
             return
-        if not frame.f_globals.get("__name__", "").startswith(_OWN):
-            is_function = isinstance(function.__self__, types.ModuleType)
-            if (
-                what := _IMPURE.get(function)
-                if is_function
-                else _IMPURE_METHODS.get(function.__name__)
-            ):
-                refuse(what)
+        if frame.f_globals.get("__name__", "").startswith(_OWN):
+            return
+        owner, name = function.__self__, function.__name__
+        if isinstance(owner, types.ModuleType):
+            what = _IMPURE.get(function)
+        elif id(owner) in snapshot.opaque:
+            what = f"it calls {snapshot.opaque[id(owner)]}.{name}, whose state cannot be checked"
+        else:
+            what = _IMPURE_METHODS.get(name)
+        if what:
+            refuse(what)
 
     sys.setprofile(on_event)
     try:

@@ -1,42 +1,74 @@
 """Turns the launches of one eager call into a `Recording`."""
 
 import gc
-import weakref
+import inspect
+import types
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from tinyflux import _C
-from tinyflux.compiler.recording import (
-    WRITES,
-    Buffer,
-    HostFunction,
-    Origin,
-    Recording,
-    Step,
-    View,
-    new,
-)
 from tinyflux.core.callers import user_line
 from tinyflux.core.dtypes import uint8
-from tinyflux.core.launch import copy_kernel, duplicate
+from tinyflux.core.launch import copy_into, copy_kernel, duplicate
 from tinyflux.core.observers import Observer, observed_by
 from tinyflux.core.tensor import Tensor
 
+_OUTSIDE, _CONSTANT, _TEMPORARY = "xct"
+
 
 class Unrepeatable(Exception):
-    """A call returned something that a replay cannot make."""
+    """A call did something that a replay cannot."""
+
+
+class HostStep:
+    """Takes the place of a kernel. Its operands are its outputs, and then its tensor inputs."""
+
+    program = None
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        self.name, self._function = name, function
+        self._inputs = [Tensor if type(x) is Tensor else x for x in inputs]
+        self._wanted = [y is not None for y in outputs]
+        self.access = "w" * sum(self._wanted) + "r" * sum(x is Tensor for x in self._inputs)
+
+    def __call__(self, *tensors: Tensor) -> None:
+        given = iter(tensors)
+        targets = [next(given) if wanted else None for wanted in self._wanted]
+        results = self._function(*[next(given) if x is Tensor else x for x in self._inputs])
+        before, now = _kinds(targets), _kinds(results)
+        if before != now:
+            raise RuntimeError(
+                f"{self.name} gave {_describe(now)}, but gave {_describe(before)} when it was "
+                "recorded. A compiled function needs shapes that follow from those of its inputs; "
+                "call this one uncompiled."
+            )
+        for target, result in zip(targets, results, strict=True):
+            if target is not None:
+                copy_into(target, result)
+
+
+def _kinds(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if x is None else (x.dtype, x.shape) for x in tensors]
+
+
+def _describe(kinds: list[Any]) -> str:
+    return ", ".join(f"{kind[0]}{list(kind[1])}" for kind in kinds if kind) or "nothing"
 
 
 class Recorder(Observer):
-    def __init__(self, guarded: Container[int]) -> None:
-        self.recording = Recording()
+    """`guarded` has the storages that guards check, and `catching` code with an `except` clause."""
+
+    def __init__(self, guarded: Container[int], catching: set[types.CodeType]) -> None:
+        self.recording = _C.Recording()
         self.obstacle: str | None = None
         """The first thing that happened that a replay could not repeat."""
-        self.used_host_data = False
-        self.host_functions: list[object] = []
-        self._guarded = guarded
+        self.constants: list[Tensor] = []
+        """Copies of the host data that the call used."""
+        self.host_steps: list[HostStep] = []
+        self._guarded, self._catching = guarded, catching
         self._first_id = _C.empty((), uint8, "cpu")._id
-        self._made: dict[int, weakref.ref[_C.Storage]] = {}
 
     def refuse(self, what: str) -> None:
         self.obstacle = self.obstacle or f"{what}, at {user_line()}"
@@ -46,13 +78,10 @@ class Recorder(Observer):
     ) -> None:
         if self.obstacle:
             return
-        known, views = self.recording.buffers, _C.as_views(operands, View)
-        for i, view in enumerate(views):
-            if type(view) is View and view.buffer not in known and not self._admit(operands[i]):
-                if kernel.access[i] in WRITES:
-                    self.refuse("it writes to a NumPy array that it made; make that a tensor")
-                views = (*views[:i], self._constant(operands[i]), *views[i + 1 :])
-        self.recording.steps.append(new(Step, (kernel, views)))
+        if not self.recording.add(kernel, operands):
+            self.recording.add(kernel, list(map(self._admitted, kernel.access, operands)))
+        if self._catching and self.recording.last_step_can_fail() and self._might_catch():
+            self.refuse("it may catch an error that depends on a tensor's value")
 
     def host_step(
         self,
@@ -62,69 +91,70 @@ class Recorder(Observer):
         outputs: Sequence[Tensor],
         seconds: float,
     ) -> None:
-        self.host_functions += [function, *(x for x in inputs if type(x) is not Tensor)]
-        kernel = HostFunction(name, "w" * len(outputs) + "r" * len(inputs), function)
-        self.launched(kernel, (*outputs, *inputs), "", seconds)
+        self.host_steps.append(step := HostStep(name, function, inputs, outputs))
+        for y in outputs:
+            if y is not None:
+                self.recording.admit(y, _TEMPORARY)
+        self.launched(step, tuple(x for x in (*outputs, *inputs) if type(x) is Tensor), "", seconds)
+
+    def failed(self) -> None:
+        self.refuse("it catches an error that depends on a tensor's value")
 
     def read(self, tensor: Tensor) -> None:
         self.refuse("it reads a tensor's value, or makes a shape that depends on one")
 
     def uploaded(self, tensor: Tensor) -> None:
         # The call may go on to change it, so each replay starts from a copy.
-        self._admit(tensor)
-        operands = _view_of(tensor), self._constant(tensor)
-        self.recording.steps.append(Step(copy_kernel(tensor.dtype), operands))
+        self.recording.admit(tensor, _TEMPORARY)
+        self.recording.add(copy_kernel(tensor.dtype), (tensor, self._constant(tensor)))
 
-    def view_of_result(self, x: Tensor) -> View:
-        if x._id not in self.recording.buffers and not self._admit(x):
+    def add_result(self, x: Tensor) -> None:
+        if self._admitted("r", x) is not x:
             raise Unrepeatable("it returns a tensor over a NumPy array that it made; use fx.tensor")
-        view = _view_of(x)
-        if (buffer := self.recording.buffers[view.buffer]).origin is Origin.TEMPORARY:
-            buffer.origin = Origin.RESULT
-        return view
+        if x._storage.frozen and x._id > self._first_id:
+            raise Unrepeatable("it returns a new parameter that is frozen")
+        if self.obstacle:
+            raise Unrepeatable(self.obstacle)
+        self.recording.add_result(x)
 
     def left_tensors_behind(self) -> bool:
         """Whether something made by the call outlives it, other than by being returned."""
-        buffers = self.recording.buffers
-        alive = [
-            ref
-            for key, ref in self._made.items()
-            if ref() is not None and buffers[key].origin is Origin.TEMPORARY
-        ]
         for generation in range(3):
-            if not (alive := [ref for ref in alive if ref() is not None]):
+            if not self.recording.survivors():
                 return False
             gc.collect(generation)
-        return any(ref() is not None for ref in alive)
+        return self.recording.survivors() > 0
 
-    def _admit(self, x: Tensor) -> bool:
-        """Gives `x` a buffer, unless it lies in a NumPy array that the call made.
+    def _admitted(self, access: str, x: Any) -> Any:
+        """Gives a tensor a buffer, or else returns a constant to use in its place.
 
-        NumPy may change such an array between launches, so each use takes its own copy.
+        NumPy may change an array that the call made between launches, so each use takes a copy.
         """
-        key, storage = x._id, x._storage
-        if key < self._first_id or key in self._guarded:
-            buffer = Buffer(Origin.OUTSIDE, storage.size, x.dtype, x.device, storage)
-        elif storage.owner is None:
-            buffer = Buffer(Origin.TEMPORARY, storage.size, x.dtype, x.device)
-            self._made[key] = weakref.ref(storage)
+        if type(x) is not Tensor or self.recording.knows(x):
+            return x
+        is_written = access in "was"
+        if x._id < self._first_id or x._id in self._guarded:
+            self.recording.admit(x, _OUTSIDE)
+        elif x._storage.owner is None:
+            if x._storage.version > is_written:
+                self.refuse("it uses a tensor that another thread has just computed")
+            self.recording.admit(x, _TEMPORARY)
         else:
-            return False
-        self.recording.buffers[key] = buffer
-        return True
+            if is_written:
+                self.refuse("it writes to a NumPy array that it made; make that a tensor")
+            return self._constant(x)
+        return x
 
-    def _constant(self, x: Tensor) -> View:
+    def _constant(self, x: Tensor) -> Tensor:
         """A copy of `x` with the same strides, for which the same plans serve."""
-        self.used_host_data = True
         begin, end = x._span
         with observed_by():
-            storage = duplicate(x._storage.view((end - begin,), (1,), begin))._storage
-        self.recording.buffers[storage.id] = Buffer(
-            Origin.CONSTANT, storage.size, x.dtype, x.device, storage
-        )
-        return _view_of(x).moved(storage.id, -begin)
+            self.constants.append(held := duplicate(x._storage.view((end - begin,), (1,), begin)))
+        self.recording.admit(held, _CONSTANT)
+        return held._storage.view(x.shape, x._strides, x._offset - begin)
 
-
-def _view_of(x: Tensor) -> View:
-    view: View = _C.as_views((x,), View)[0]
-    return view
+    def _might_catch(self) -> bool:
+        frame = inspect.currentframe()
+        while frame and frame.f_code not in self._catching:
+            frame = frame.f_back
+        return frame is not None

@@ -5,9 +5,9 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tinyflux.compiler.guards import ATOMS, Snapshot
+from tinyflux.compiler.guards import Guards
+from tinyflux.compiler.kinds import ATOMS
 from tinyflux.compiler.recorder import Recorder, Unrepeatable
-from tinyflux.compiler.recording import View
 from tinyflux.core.tensor import Tensor
 from tinyflux.tree.structure import Node, children, refill
 
@@ -15,46 +15,72 @@ Builder: TypeAlias = Callable[[list[Any]], Any]
 
 
 class Results:
-    def __init__(self, value: Any, snapshot: Snapshot, recorder: Recorder) -> None:
-        self._snapshot, self._recorder = snapshot, recorder
-        self._positions: dict[int, int] = {}
-        self._ancestors: set[int] = set()
-        self.parts: list[int | tuple[View, bool]] = []
-        """What a replay must supply: a value's register, or a view and its read-only flag."""
+    def __init__(self, value: Any, guards: Guards, recorder: Recorder) -> None:
+        self._guards, self._recorder = guards, recorder
+        self._builders: dict[int, Builder | None] = {}
+        """By `id()`. None for a container that is still being taken apart."""
+        self.parts: list[int | None] = []
+        """What a replay must supply: a value's register, or None for the next recorded result."""
+        self.keys: list[object] = []
+        """Those of the result's dicts, which every replay uses again."""
         self.build = self._builder(value)
-        """Makes the result from those."""
+        """Makes the result from the parts."""
 
     def _builder(self, value: Any) -> Builder:
-        register = self._snapshot.registers.get(id(value))
+        if id(value) not in self._builders:
+            self._builders[id(value)] = None
+            self._builders[id(value)] = self._new_builder(value)
+        if (build := self._builders[id(value)]) is None:
+            raise Unrepeatable(f"it returns a new {type(value).__name__} that contains itself")
+        return build
+
+    def _new_builder(self, value: Any) -> Builder:
+        register = self._guards.registers.get(id(value))
         if register is not None or type(value) is Tensor:
-            if id(value) not in self._positions:
-                self._positions[id(value)] = len(self.parts)
-                self.parts.append(
-                    (self._recorder.view_of_result(value), value._readonly)
-                    if register is None
-                    else register
-                )
-            return operator.itemgetter(self._positions[id(value)])
-        if isinstance(value, (*ATOMS, type)) or (
-            isinstance(value, types.FunctionType) and not value.__closure__
-        ):
+            if register is None:
+                self._recorder.add_result(value)
+            self.parts.append(register)
+            return operator.itemgetter(len(self.parts) - 1)
+        is_plain_function = isinstance(value, types.FunctionType) and not value.__closure__
+        if is_plain_function or isinstance(value, (*ATOMS, type)):
             return lambda _: value
         if (items := children(value)) is None:
             raise Unrepeatable(
                 f"it returns a new {type(value).__name__}, which is neither a tensor nor a tree"
             )
-
-        if id(value) in self._ancestors:
-            raise Unrepeatable(f"it returns a new {type(value).__name__} that contains itself")
-        self._ancestors.add(id(value))
+        first = len(self.parts)
         builders = {key: self._builder(item) for key, item in items}
-        self._ancestors.remove(id(value))
         if type(value) is tuple:
+            if len(self.parts) - first == len(value) and all(map(self._is_part, value)):
+                own = slice(first, len(self.parts))
+                return lambda parts: tuple(parts[own])
             in_order = list(builders.values())
             return lambda parts: tuple([build(parts) for build in in_order])
+        self.keys += builders
         empty = type(value) if isinstance(value, Node) else refill(value, dict.fromkeys(builders))
         fill = _new_node if isinstance(value, Node) else refill
-        return lambda parts: fill(empty, {key: build(parts) for key, build in builders.items()})
+        return self._once_a_call(
+            lambda parts: fill(empty, {key: build(parts) for key, build in builders.items()})
+        )
+
+    def _is_part(self, value: Any) -> bool:
+        return isinstance(self._builders[id(value)], operator.itemgetter)
+
+    def _once_a_call(self, make: Builder) -> Builder:
+        """A container that the result holds twice is one container in each replay's, too."""
+        position = len(self.parts)
+        self.parts.append(_ARGUMENTS)  # Any part will do to reserve the place.
+
+        def build(parts: list[Any]) -> Any:
+            if type(parts[position]) is tuple:
+                parts[position] = [make(parts)]
+            return parts[position][0]
+
+        return build
+
+
+_ARGUMENTS = 0
+"""The register that holds the tuple of arguments."""
 
 
 def _new_node(kind: Any, attributes: dict[str, Any]) -> Any:

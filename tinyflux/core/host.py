@@ -15,7 +15,7 @@ from tinyflux import _C
 from tinyflux.core import dtypes
 from tinyflux.core.dtypes import DType
 from tinyflux.core.launch import row_major
-from tinyflux.core.observers import observed_by, watching
+from tinyflux.core.observers import note_failure, observed_by, watching
 from tinyflux.core.tensor import Tensor
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
@@ -202,8 +202,12 @@ def host_step(
     if not observers:
         return function(*inputs)
     start = time.perf_counter()
-    with observed_by():
-        outputs = function(*inputs)
+    try:
+        with observed_by():
+            outputs = function(*inputs)
+    except Exception:
+        note_failure()
+        raise
     for observer in observers:
         observer.host_step(name, function, inputs, outputs, time.perf_counter() - start)
     return outputs

@@ -27,6 +27,9 @@ class Observer:
     ) -> None:
         """`function(*inputs)` made the new tensors `outputs`, by means that were not observed."""
 
+    def failed(self) -> None:
+        """A kernel or a host step raised."""
+
     def read(self, tensor: Tensor) -> None:
         """A tensor's values reached Python or NumPy."""
 
@@ -44,6 +47,14 @@ watching = _Watching()
 def _launched(*event: Any) -> None:
     for observer in watching.observers:
         observer.launched(*event)
+
+
+def note_failure() -> None:
+    for observer in watching.observers:
+        observer.failed()
+
+
+_C.provide(launch_failed=note_failure)
 
 
 @contextlib.contextmanager

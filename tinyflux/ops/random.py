@@ -109,6 +109,11 @@ def stream() -> int:
     return _generators.stream
 
 
+def states() -> list[Tensor]:
+    """Those of the devices that have drawn."""
+    return list(_generators.states.values())
+
+
 def exclusive() -> contextlib.AbstractContextManager[object]:
     """A context in which no other thread draws."""
     return _generators.lock

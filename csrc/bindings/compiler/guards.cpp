@@ -1,6 +1,8 @@
-#include "bindings/guards.h"
+#include "bindings/compiler/guards.h"
 
 #include <bit>
+
+#include "bindings/launch.h"
 
 namespace tinyflux::bindings {
 namespace {
@@ -21,10 +23,12 @@ bool equal(PyObject* a, PyObject* b) {
 bool is_like(const ArrayObject& array, PyObject* expected) {
   const auto& place = *reinterpret_cast<PlaceObject*>(PyTuple_GET_ITEM(expected, 0));
   PyObject* frozen = array.base->frozen ? array.base->frozen : Py_None;
+  if (frozen != Py_None && array.offset != place.offset) return false;  // Only a part may be.
   return array.layout.dtype == place.layout.dtype && array.device == place.device &&
          array.layout.same_addressing(place.layout) &&
          array.readonly == (PyTuple_GET_ITEM(expected, 1) == Py_True) &&
-         equal(frozen, PyTuple_GET_ITEM(expected, 2));
+         array.scalar == (PyTuple_GET_ITEM(expected, 2) == Py_True) &&
+         equal(frozen, PyTuple_GET_ITEM(expected, 3));
 }
 
 bool load_values(PyObject* dict, PyObject* keys, Guards::Registers& registers) {
@@ -44,17 +48,20 @@ Guards::Guards(const py::sequence& checks) {
       {"same", Kind::Same},     {"equal", Kind::Equal},     {"type", Kind::Type},
       {"alias", Kind::Alias},   {"holds", Kind::Holds},     {"tensor", Kind::Tensor},
       {"items", Kind::Items},   {"keys", Kind::Keys},       {"attribute", Kind::Attribute},
-      {"lookup", Kind::Lookup}, {"convert", Kind::Convert}, {"load", Kind::Load}};
+      {"lookup", Kind::Lookup}, {"convert", Kind::Convert}, {"load", Kind::Load},
+      {"object", Kind::Object}};
   std::map<int64_t, int64_t> offsets;  // by register
+  std::map<PyObject*, std::vector<size_t>> by_type;
   for (py::handle item : checks) {
     auto [name, source, expected] = item.cast<std::tuple<std::string, size_t, py::object>>();
     Check check{kinds.at(name), source, expected};
     if (check.kind == Kind::Alias || check.kind == Kind::Items)
       check.number = expected.cast<int64_t>();
+    if (check.kind == Kind::Object) by_type[expected.ptr()].push_back(source);
     if (check.kind == Kind::Tensor) {
-      auto [place, readonly, frozen, first] =
-          expected.cast<std::tuple<py::object, bool, py::object, int64_t>>();
-      offsets[source] = to_place(place.ptr()).offset;
+      const py::tuple like = expected;
+      const int64_t first = like[4].cast<int64_t>();
+      offsets[source] = to_place(like[0].ptr()).offset;
       check.number = first;
       if (first < 0) {
         first_tensors_.push_back(source);
@@ -68,6 +75,9 @@ Guards::Guards(const py::sequence& checks) {
                                              : check.kind > Kind::Keys;
     checks_.push_back(std::move(check));
   }
+  for (const auto& [type, sources] : by_type) {
+    if (sources.size() > 1) objects_.push_back(sources);
+  }
 }
 
 bool Guards::passes(const Check& check, Registers& registers) const {
@@ -75,7 +85,8 @@ bool Guards::passes(const Check& check, Registers& registers) const {
   switch (check.kind) {
     case Kind::Same: return value == expected;
     case Kind::Equal: return equal(value, expected);
-    case Kind::Type: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
+    case Kind::Type:
+    case Kind::Object: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
     case Kind::Alias: return value == registers[check.number].ptr();
     case Kind::Holds: return py::bool_(steal(PyObject_CallOneArg(expected, value)));
     case Kind::Tensor: {
@@ -113,11 +124,21 @@ bool Guards::passes(const Check& check, Registers& registers) const {
 }
 
 bool Guards::storages_differ(const Registers& registers) const {
-  static int64_t visit = 0;
-  ++visit;
+  ++visit_;
   for (size_t source : first_tensors_) {
-    if (std::exchange(as_array(registers[source].ptr())->base->last_visit, visit) == visit)
+    if (std::exchange(as_array(registers[source].ptr())->base->last_visit, visit_) == visit_)
       return false;
+  }
+  return true;
+}
+
+bool Guards::objects_differ(const Registers& registers) const {
+  for (const std::vector<size_t>& sources : objects_) {
+    PerOperand<PyObject*> storage(sources.size());
+    std::span<PyObject*> objects = storage;
+    std::ranges::transform(sources, objects.begin(), [&](size_t i) { return registers[i].ptr(); });
+    std::ranges::sort(objects);
+    if (std::ranges::adjacent_find(objects) != objects.end()) return false;
   }
   return true;
 }
@@ -129,7 +150,7 @@ int64_t Guards::check(PyObject* args, PyObject* options, Registers& registers) c
   for (size_t i = 0; i < checks_.size(); ++i) {
     if (!passes(checks_[i], registers)) return i;
   }
-  return storages_differ(registers) ? -1 : checks_.size();
+  return objects_differ(registers) && storages_differ(registers) ? -1 : checks_.size();
 }
 
 int Guards::traverse(visitproc visit, void* arg) const {

@@ -18,6 +18,9 @@ class Guards {
   // The position of the first check that fails, or -1.
   int64_t check(PyObject* args, PyObject* options, Registers& registers) const;
 
+  // Whether a tensor over this storage was in the call that has last passed any guards.
+  static bool has_just_met(const StorageObject& storage) { return storage.last_visit == visit_; }
+
   int traverse(visitproc visit, void* arg) const;
 
  private:
@@ -25,9 +28,10 @@ class Guards {
     Same,       // is the expected object
     Equal,      // has its type and value
     Type,       // has exactly that type
+    Object,     // has exactly that type, and is not what any other such register is
     Alias,      // is what the expected register is
     Holds,      // satisfies that function
-    Tensor,     // is like (place, read-only, frozen, the first register with its storage or -1)
+    Tensor,     // is like (place, read-only, scalar, frozen, its storage's first register or -1)
     Items,      // is a list or tuple of that length; loads the items
     Keys,       // is a dict with those keys in that order; loads the values
     Attribute,  // loads that attribute
@@ -46,11 +50,22 @@ class Guards {
 
   bool passes(const Check& check, Registers& registers) const;
   bool storages_differ(const Registers& registers) const;
+  bool objects_differ(const Registers& registers) const;
+
+  static inline int64_t visit_ = 1;
 
   std::vector<Check> checks_;
-  std::vector<size_t> first_tensors_;  // one register for each storage
+  std::vector<size_t> first_tensors_;         // one register for each storage
+  std::vector<std::vector<size_t>> objects_;  // the registers that must differ, by type
   size_t registers_ = 2;
 };
+
+// What an instance of a bound class holds, or null before it is initialised.
+template <class T>
+T* held_by(PyObject* self) {
+  auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+  return held.holder_constructed() ? held.value_ptr<T>() : nullptr;
+}
 
 // Lets the garbage collector see what a bound class holds: a recording can refer to its function.
 template <class T>
@@ -59,8 +74,8 @@ py::custom_type_setup collectable() {
     heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
     heap->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
       Py_VISIT(Py_TYPE(self));
-      auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
-      return held.holder_constructed() ? held.value_ptr<T>()->traverse(visit, arg) : 0;
+      const T* held = held_by<T>(self);
+      return held ? held->traverse(visit, arg) : 0;
     };
   });
 }

@@ -1,0 +1,147 @@
+#include "bindings/compiler/recording.h"
+
+#include <bit>
+
+#include "bindings/launch.h"
+#include "bindings/native.h"
+
+namespace tinyflux::bindings {
+
+using compiler::Origin;
+
+int64_t Recording::id_of_a_new_storage() {
+  return new_storage(cpu_device(), DType::UInt8, 0).attr("id").cast<int64_t>();
+}
+
+int Recording::buffer_of(const ArrayObject& array) const {
+  auto found = by_id_.find(to_integer(array.id));
+  return found == by_id_.end() ? -1 : found->second;
+}
+
+compiler::Value Recording::view_of(const ArrayObject& array) {
+  return {intern(array.layout), Operand::Kind::Array, buffer_of(array), array.offset};
+}
+
+const compiler::Action* Recording::action_for(py::handle action) {
+  auto found = actions_.find(action.ptr());
+  if (found == actions_.end()) {
+    // A kernel cannot be called, and a host function can.
+    auto made = PyCallable_Check(action.ptr())
+                    ? compiler::Action(action.ptr(), action.attr("access").cast<std::string>())
+                    : compiler::Action(action.ptr(), to_kernel(action.ptr()).launcher);
+    found = actions_.try_emplace(action.ptr(), borrow(action.ptr()), made).first;
+  }
+  return &found->second.second;
+}
+
+StorageObject* Recording::storage(int buffer) const {
+  if (buffer >= std::ssize(storages_) || PyWeakref_CheckRef(storages_[buffer].ptr()))
+    return nullptr;
+  return reinterpret_cast<StorageObject*>(storages_[buffer].ptr());
+}
+
+void Recording::admit(py::handle tensor, Origin origin) {
+  const ArrayObject& array = to_array(tensor);
+  if (!by_id_.try_emplace(to_integer(array.id), int(buffers.size())).second) return;
+  buffers.push_back({origin, array.capacity, array.layout.dtype, array.device});
+  py::object storage = borrow(array.base);
+  storages_.push_back(origin == Origin::Temporary ? steal(PyWeakref_NewRef(storage.ptr(), nullptr))
+                                                  : storage);
+}
+
+bool Recording::add(py::handle given_action, py::handle given_operands) {
+  const compiler::Action* action = action_for(given_action);
+  Arguments operands = items_of(given_operands);
+  if (operands.size() != action->letters.size()) throw py::value_error("one letter an operand");
+  compiler::Step step{action};
+  step.operands.reserve(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Argument argument(operands[i]);
+    if (const ArrayObject* x = argument.array) {
+      if (buffer_of(*x) < 0) {
+        const bool is_first_write = writes(action->access(i)) && x->base->version == 1;
+        if (!is_first_write || x->base->owner || to_integer(x->id) < first_id_) return false;
+        admit(operands[i], Origin::Temporary);
+      }
+      step.operands.push_back(view_of(*x));
+    } else {
+      const int64_t bits = operands[i] == Py_None ? 0 : std::bit_cast<int64_t>(argument.number);
+      step.operands.push_back({intern(*argument.ref.layout), argument.ref.kind, -1, bits});
+    }
+  }
+  steps.push_back(std::move(step));
+  return true;
+}
+
+void Recording::add_result(py::handle tensor) {
+  const ArrayObject& array = to_array(tensor);
+  compiler::Buffer& buffer = buffers.at(buffer_of(array));
+  if (buffer.is_temporary()) buffer.origin = Origin::Result;
+  results.push_back({view_of(array), array.readonly, array.scalar});
+}
+
+size_t Recording::survivors() const {
+  size_t count = 0;
+  for (size_t i = 0; i < storages_.size(); ++i)
+    count += buffers[i].is_temporary() && !storages_[i]().is_none();
+  return count;
+}
+
+void Recording::fuse_maps(py::handle combine) {
+  compiler::fuse_maps(*this, [&](const compiler::Inlining& inlining) {
+    py::tuple wiring(inlining.wiring.size());
+    for (size_t i = 0; i < inlining.wiring.size(); ++i) wiring[i] = inlining.wiring[i];
+    py::object kernel =
+        call(combine, borrow(inlining.producer->handle), borrow(inlining.consumer->handle), wiring,
+             dtype_object(inlining.dtype));
+    return kernel.is_none() ? nullptr : action_for(kernel);
+  });
+}
+
+py::list Recording::listing(size_t count) const {
+  py::list lines;
+  for (const compiler::Step& step : std::span(steps).first(std::min(count, steps.size()))) {
+    py::list operands;
+    for (const compiler::Value& x : step.operands) {
+      if (x.is_view()) {
+        operands.append(py::make_tuple(char(buffers[x.buffer].origin), x.buffer, x.offset,
+                                       to_tuple(x.form->shape)));
+      } else if (x.kind == Operand::Kind::Absent) {
+        operands.append(py::none());
+      } else {
+        is_float(x.form->dtype) ? operands.append(std::bit_cast<double>(x.offset))
+                                : operands.append(x.offset);
+      }
+    }
+    lines.append(py::make_tuple(borrow(step.action->handle), operands));
+  }
+  return lines;
+}
+
+void bind_recording(py::module_& module) {
+  py::class_<Recording>(module, "Recording")
+      .def(py::init<>())
+      .def("__len__", [](const Recording& self) { return self.steps.size(); })
+      .def("knows", &Recording::knows)
+      .def("admit",
+           [](Recording& self, py::handle x, char origin) { self.admit(x, Origin(origin)); })
+      .def("add", &Recording::add)
+      .def("add_result", &Recording::add_result)
+      .def(
+          "last_step_can_fail",
+          [](const Recording& self) { return self.can_fail(self.steps.at(self.steps.size() - 1)); })
+      .def("launches",
+           [](const Recording& self, const std::string& kernel) {
+             return std::ranges::any_of(self.steps, [&](const compiler::Step& step) {
+               return !step.action->is_host() && step.action->launcher->name == kernel;
+             });
+           })
+      .def("survivors", &Recording::survivors)
+      .def("listing", &Recording::listing)
+      .def("drop_dead_launches", [](Recording& self) { compiler::drop_dead_launches(self); })
+      .def("rename_writes", [](Recording& self) { compiler::rename_writes(self); })
+      .def("fuse_maps", &Recording::fuse_maps)
+      .def("drop_copies", [](Recording& self) { compiler::drop_copies(self); });
+}
+
+}  // namespace tinyflux::bindings

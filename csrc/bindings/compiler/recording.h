@@ -1,0 +1,46 @@
+// A recording as Python builds it. tinyflux/_C.pyi documents the methods.
+#pragma once
+
+#include "bindings/objects.h"
+#include "core/compiler/passes.h"
+
+namespace tinyflux::bindings {
+
+class Recording : public compiler::Recording {
+ public:
+  // A tensor that the call returned.
+  struct Result {
+    compiler::Value view;
+    bool readonly, scalar;
+  };
+
+  bool knows(py::handle tensor) const { return buffer_of(to_array(tensor)) >= 0; }
+  void admit(py::handle tensor, compiler::Origin origin);
+  bool add(py::handle action, py::handle operands);
+  void add_result(py::handle tensor);
+
+  size_t survivors() const;
+  void fuse_maps(py::handle combine);
+  py::list listing(size_t count) const;
+
+  // The storage of a buffer that the call did not make, or else null.
+  StorageObject* storage(int buffer) const;
+
+  std::vector<Result> results;
+
+ private:
+  int buffer_of(const ArrayObject& array) const;
+  compiler::Value view_of(const ArrayObject& array);
+  const compiler::Action* action_for(py::handle action);
+
+  int64_t first_id_ = id_of_a_new_storage();
+  std::unordered_map<int64_t, int> by_id_;
+  std::vector<py::object> storages_;  // by buffer; weak references to those that the call made
+  std::unordered_map<PyObject*, std::pair<py::object, compiler::Action>> actions_;
+
+  static int64_t id_of_a_new_storage();
+};
+
+void bind_recording(py::module_& module);
+
+}  // namespace tinyflux::bindings
