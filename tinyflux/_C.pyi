@@ -165,6 +165,8 @@ class Shadows:
     def supply(self, place: Place, memory: Tensor, holds_gradient: bool, /) -> None:
         """Keeps the shadow of `place` in `memory`, which must mirror it and cover its storage."""
     def add(self, place: Place, gradient: op.Derivative, /) -> None: ...
+    def holds(self, place: Place, /) -> bool:
+        """Whether any gradient has reached the storage of `place`."""
     def writable(self, place: Place, /) -> Tensor:
         """The shadow at `place`, to be changed in place. Half precision is held in float32."""
     def result(self, place: Place, /) -> Tensor:
@@ -291,6 +293,12 @@ def empty_like(like: Place, dtype: np.dtype[Any] = ..., /) -> Tensor:
 
 def empty_mirror(like: Place, dtype: np.dtype[Any], /) -> Tensor:
     """A vector as long as the storage of `like`."""
+
+def extent(array: np.ndarray[Any, Any], /) -> tuple[int, int, int]:
+    """The address of an array's first element, and the range of addresses that covers them all."""
+
+def next_storage_id() -> int:
+    """Storages that are made from now on have this id or a later one."""
 
 def wrap_memory(
     address: int, size: int, dtype: np.dtype[Any], device: str, owner: object

@@ -155,7 +155,7 @@ def _construct(kind: type, *args: object, **options: object) -> None:
 def install(package: dict[str, Any]) -> None:
     """Adds the hints, given the top-level namespace."""
     _explain_class(Tensor, _TENSOR, _Unassignable)
-    Tensor.__new__ = staticmethod(_construct)  # type: ignore[assignment]
+    Tensor.__new__ = staticmethod(_construct)
     for kind, table in ((nn.Layer, _LAYER), (optim.Optimiser, _OPTIMISER), (optim.Rule, _RULE)):
         _explain_class(kind, table)
     _explain_module(package, _FX)

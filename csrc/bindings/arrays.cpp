@@ -131,10 +131,7 @@ py::object read_item(ArrayObject& self, Arguments) {
 // Copies bytes between a row-major array and a NumPy array of the same layout.
 template <bool Uploads>
 py::object transfer(ArrayObject& self, Arguments args) {
-  Py_buffer host;
-  if (PyObject_GetBuffer(args[0], &host, Uploads ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0)
-    throw py::error_already_set();
-  std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> held(&host, PyBuffer_Release);
+  HeldBuffer host(args[0], Uploads ? PyBUF_SIMPLE : PyBUF_WRITABLE);
   size_t bytes = self.layout.size() * itemsize(self.layout.dtype);
   if (!self.layout.is_row_major() || size_t(host.len) != bytes) {
     throw py::value_error("a transfer needs two row-major arrays of one size");

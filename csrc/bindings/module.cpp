@@ -39,8 +39,8 @@ void bind_hooks(py::module_& module) {
     const std::map<std::string, py::handle*> known = {
         {"identity", &hooks.identity},
         {"fills", &hooks.fills},
-        {"refuse_other_threads", &hooks.refuse_other_threads},
         {"launch_failed", &hooks.launch_failed},
+        {"apply_among_threads", &hooks.apply_among_threads},
         {"log_overwritten", &hooks.log_overwritten},
         {"add_repeating", &hooks.add_repeating},
         {"getitem", &hooks.getitem},

@@ -95,14 +95,14 @@ inline Arguments items_of(py::handle sequence) {
 
 // What Python supplies as it is imported, with `_C.provide`.
 struct Hooks {
-  py::handle identity;              // the op that copies
-  py::handle fills;                 // the op that fills, for each dtype
-  py::handle refuse_other_threads;  // (name, values)
-  py::handle launch_failed;         // (), on a thread that has an observer
-  py::handle log_overwritten;       // (journal, target, indices, axes)
-  py::handle add_repeating;         // (shadows, place, gradient)
-  py::handle getitem;               // (x, key), for a key that is not basic
-  py::handle setitem;               // (x, key, value), if either has to be converted
+  py::handle identity;             // the op that copies
+  py::handle fills;                // the op that fills, for each dtype
+  py::handle apply_among_threads;  // (level, op, args, out), if another thread may have a level
+  py::handle launch_failed;        // (), on a thread that has an observer
+  py::handle log_overwritten;      // (journal, target, indices, axes)
+  py::handle add_repeating;        // (shadows, place, gradient)
+  py::handle getitem;              // (x, key), for a key that is not basic
+  py::handle setitem;              // (x, key, value), if either has to be converted
 };
 inline Hooks hooks;
 

@@ -69,6 +69,15 @@ inline int64_t to_integer(PyObject* object) {
   return value;
 }
 
+// An object's memory, by the buffer protocol.
+struct HeldBuffer : Py_buffer {
+  HeldBuffer(PyObject* object, int flags) {
+    if (PyObject_GetBuffer(object, this, flags) < 0) throw py::error_already_set();
+  }
+  HeldBuffer(const HeldBuffer&) = delete;
+  ~HeldBuffer() { PyBuffer_Release(this); }
+};
+
 Dims to_dims(PyObject* sequence);
 py::object to_tuple(const Dims& dims);
 

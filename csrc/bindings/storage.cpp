@@ -8,11 +8,11 @@ PyTypeObject* storage_type;
 
 namespace {
 
-int64_t next_id = 0;
+int64_t next_id = 1;
 
 template <class... Args>
 py::object make_storage(Args&&... args) {
-  py::object id = py::int_(++next_id);
+  py::object id = py::int_(next_id++);
   auto* self = reinterpret_cast<StorageObject*>(
       steal(storage_type->tp_alloc(storage_type, 0)).release().ptr());
   try {
@@ -48,6 +48,16 @@ py::object at(StorageObject& self, Arguments args) {
   const PlaceObject& place = to_place(args[0]);
   int64_t shift = args.size() > 1 ? to_integer(args[1]) : 0;
   return new_view(&self, place.layout, place.offset - shift, false);
+}
+
+py::object next_storage_id(PyObject&, Arguments) { return py::int_(next_id); }
+
+py::object extent(PyObject&, Arguments args) {
+  HeldBuffer array(args[0], PyBUF_STRIDES);
+  int64_t first = intptr_t(array.buf), begin = first, end = first + array.itemsize;
+  for (int i = 0; i < array.ndim; ++i)
+    (array.strides[i] < 0 ? begin : end) += (array.shape[i] - 1) * array.strides[i];
+  return to_tuple({first, begin, end});
 }
 
 py::object wrap_memory(uintptr_t address, int64_t size, py::handle dtype, py::handle device,
@@ -96,6 +106,10 @@ void bind_storage(py::module_& module) {
                           {"tinyflux._C.Storage", sizeof(StorageObject), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots});
   module.def("wrap_memory", wrap_memory);
+  static PyMethodDef functions[] = {method<PyObject, extent, 1>("extent"),
+                                    method<PyObject, next_storage_id, 0>("next_storage_id"),
+                                    {}};
+  add_functions(module, functions);
 }
 
 }  // namespace tinyflux::bindings

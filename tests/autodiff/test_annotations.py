@@ -193,3 +193,5 @@ def test_tangents_may_be_shared_unless_they_would_be_written():
     with pytest.raises(ValueError, match="memory of its own"):
         fx.autodiff(fx.Forward, lambda a, b: b.fill(0), *pairs)
     assert a.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="different tangents"):
+        fx.autodiff(fx.Forward, fx.multiply, fx.Duplicated(a, a + 1), fx.Duplicated(a))

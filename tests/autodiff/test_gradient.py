@@ -328,3 +328,23 @@ def test_any_sequence_can_give_the_derivatives_of_another():
 def test_pickling_would_lose_a_gradient():
     with pytest.raises(TypeError, match="Pickling would lose"):
         fx.gradient(lambda x: pickle.loads(pickle.dumps(x)), 1.0)
+
+
+@pytest.mark.parametrize("call", [fx.gradient, lambda f, m: fx.jvp(f, (m,), (m,))])
+def test_work_on_shared_parameters_in_another_thread_cannot_join_the_loss(call):
+    def elsewhere(model):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: fx.stack([model(fx.ones(2))]).sum()).result()
+
+    model = nn.Dense(2, 1)
+    for f in (elsewhere, lambda m: elsewhere(m) * m.bias[0]):
+        with pytest.raises(RuntimeError, match="another thread computed"):
+            call(f, model)
+    call(lambda m: fx.stop_gradient(elsewhere(m)) * m.bias[0] + (elsewhere(m) > 0), model)
+
+
+def test_frozen_tensors_have_jacobians_and_integers_have_no_tangents():
+    assert fx.jacobian(fx.square, fx.freeze(f64([3]))).tolist() == [[6]]
+    assert fx.jvp(fx.multiply, (2.0, 3), (1.0, 0))[1] == 3
+    with pytest.raises(TypeError, match=r"Write 3\.0"):
+        fx.jvp(fx.square, (3,), (1.0,))

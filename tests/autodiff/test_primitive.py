@@ -290,3 +290,21 @@ def test_a_bad_rule_is_named():
         fx.gradient(with_rule(lambda dy, *_: (dy, fx.ones(3)), function=two), 1.0, 2.0)
     with pytest.raises(TypeError, match="in place"):
         fx.gradient(with_rule(lambda *_: (1, 1), "reverse", two), 1.0, 2.0)
+
+
+def test_an_argument_that_is_also_in_the_closure_raises():
+    w = fx.tensor(2.0)
+    with pytest.raises(TypeError, match="closure"):
+        fx.gradient(fx.primitive(lambda x: x * w), fx.Duplicated(w))
+
+
+def test_one_tensor_cannot_be_written_as_two_arguments():
+    x = fx.zeros(2)
+    with pytest.raises(ValueError, match="twice"):
+        fx.primitive(lambda a, b: None, writes=(0, 1))(x, x[::-1])
+
+
+def test_a_rule_may_return_a_list():
+    double = fx.primitive(lambda x: 2 * x)
+    double.vjp(lambda dy, y, x: [2 * dy])
+    assert fx.gradient(lambda x: double(x).sum(), fx.ones(2))[0].tolist() == [2, 2]

@@ -22,6 +22,11 @@ def zeros_like(like: Place) -> Tensor:
     return assign(_C.empty_like(like), 0)
 
 
+def read_only(x: Tensor) -> Tensor:
+    """A view that cannot be written through."""
+    return x._broadcast(x.shape)
+
+
 def whole(storage: _C.Storage) -> Tensor:
     """All of a storage, as a vector."""
     return storage.view((storage.size,), (1,), 0)

@@ -40,6 +40,8 @@ class ForeignDataError(TypeError):
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names."""
+    if isinstance(dtype, np.dtype) and dtype in _CANONICAL:
+        return _CANONICAL[dtype]
     try:
         return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
     except TypeError:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tinyflux.core.copying import copy
 from tinyflux.core.launch import Declined
-from tinyflux.core.op import Derivative, Op, Wrapped, apply, as_tuple, innermost, levels
+from tinyflux.core.op import ALL_VALUES, Derivative, Op, Wrapped, apply, as_tuple, innermost, levels
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tape import Tape
 
@@ -49,9 +49,8 @@ class _KeepingArguments(Wrapped):
 
     op: Fused
 
-    def saves(self, active: tuple[bool, ...]) -> set[int]:
-        own = self.op.saves(active)
-        return {i for i in range(len(active) + _MOST_OUTPUTS) if i < len(active) or i in own}
+    def saves(self, active: tuple[bool, ...]) -> range:
+        return ALL_VALUES
 
     def pullback(
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
@@ -72,6 +71,3 @@ class _KeepingArguments(Wrapped):
         return [
             shadows.result(x) if wanted else None for wanted, x in zip(active, args, strict=True)
         ]
-
-
-_MOST_OUTPUTS = 64

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tinyflux import _C
 from tinyflux.backend import cuda
@@ -70,4 +69,4 @@ def share(described: Mapping[str, Any], dtype: DType, device: str, owner: object
     array = np.asarray(_Addresses(described))  # for its arithmetic: it must never be read
     if not host.can_share(array):
         raise BufferError("a tensor cannot share GPU memory that is not aligned to its elements.")
-    return host.view_over(array, byte_bounds(array), dtype, device, owner)
+    return host.view_over(array, array, dtype, device, owner)

@@ -1,6 +1,7 @@
 """Exchange with Python and NumPy: copies, shared memory, and steps that NumPy computes."""
 
 import bisect
+import math
 import numbers
 import threading
 import time
@@ -9,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tinyflux import _C
 from tinyflux.core import dtypes
@@ -160,7 +160,7 @@ known_memory = _KnownMemory()
 def can_share(array: NDArray) -> bool:
     """Whether a tensor can lie exactly where `array` does."""
     size = array.itemsize
-    aligned = array.flags.aligned and all(stride % size == 0 for stride in array.strides)
+    aligned = array.flags.aligned and not math.gcd(*array.strides) % size
     return aligned and array.dtype.isnative and array.size > 0
 
 
@@ -173,17 +173,18 @@ def share(array: NDArray) -> Tensor:
     while (base := getattr(base, "base", None)) is not None:  # type: ignore[assignment]
         if isinstance(base, np.ndarray):
             root = base
-    return view_over(array, byte_bounds(root), dtype, "cpu", array)
+    return view_over(array, root, dtype, "cpu", array)
 
 
-def view_over(
-    array: NDArray, allocation: tuple[int, int], dtype: DType, device: str, owner: object
-) -> Tensor:
-    """A tensor at the addresses of `array`, which `owner` keeps valid. It reads none of them."""
-    needed, size = byte_bounds(array), dtype.itemsize
-    whole = min(allocation[0], needed[0]), max(allocation[1], needed[1])
-    storage = known_memory.storage_for(needed, whole, dtype, device, owner)
-    offset = (array.__array_interface__["data"][0] - storage.address) // size
+def view_over(array: NDArray, root: NDArray, dtype: DType, device: str, owner: object) -> Tensor:
+    """A tensor at the addresses of `array`, a view of `root` that `owner` keeps valid.
+
+    It reads none of them.
+    """
+    (first, begin, end), (_, least, most) = _C.extent(array), _C.extent(root)
+    whole, size = (min(least, begin), max(most, end)), dtype.itemsize
+    storage = known_memory.storage_for((begin, end), whole, dtype, device, owner)
+    offset = (first - storage.address) // size
     strides = [stride // size for stride in array.strides]
     view = storage.view(array.shape, strides, offset)
     if view._may_repeat or not array.flags.writeable:

@@ -8,18 +8,23 @@ levels outside them see in turn; that is all that nesting takes.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from tinyflux import _C
-from tinyflux.core.tensor import Tensor
+from tinyflux.core.tensor import Place, Tensor
 
 Deferred: TypeAlias = Callable[[Tensor, bool], object]
 """A derivative not yet computed. `deferred(target, accumulate)` writes it, or adds it, there."""
 
 Derivative: TypeAlias = Tensor | Deferred | None
 """None stands for zero. A gradient tensor may have the shape that its input was broadcast to."""
+
+
+ALL_VALUES = range(sys.maxsize)
+"""What `Op.saves` gives to keep every argument and output."""
 
 
 class MissingRule(NotImplementedError):
@@ -103,8 +108,16 @@ class Level(_C.Level):
         self.depth = 1 if outer is None else outer.depth + 1
         self.nested = outer is not None and (outer.differentiates or outer.nested)
         self.shared: set[int] = set()
-        """The active storages that are parameters, which other threads may use meanwhile."""
+        """The storages that other threads may use meanwhile: parameters, and those in `unseen`."""
+        self.unseen: dict[int, Place] = {}
+        """What other threads have computed from those. No derivative may pass through it."""
+        self.first_id = _C.next_storage_id()
         self._thread = threading.get_ident()
+
+    def note_unseen(self, y: Tensor) -> None:
+        """Is called by the thread that computed `y`."""
+        self.shared.add(y._id)
+        self.unseen[y._id] = y._place()
 
     def annotate(self, op: Op) -> Op:
         """What a tape inside this level should record for an op that has just run."""
@@ -162,24 +175,48 @@ def require_constant(x: Tensor, use: str) -> None:
     if is_active(x):
         raise TypeError(
             f"{use} would lose the gradient of a tensor that is being differentiated. Keep the "
-            "value in tensors (make buffers with fx.zeros, and use fx or NumPy functions rather "
-            "than math), or take it as a constant with .item(), .numpy() or fx.stop_gradient."
+            "value in tensors (make buffers with fx.zeros or like=, join with np.stack, and use "
+            "fx or NumPy functions rather than math or an array's methods), or take it as a "
+            "constant with .item(), .numpy() or fx.stop_gradient."
         )
     if _entered:
-        _refuse_other_threads(use, (x,))
+        _sharing_threads(use, (x,))
 
 
-def _refuse_other_threads(name: str, values: Sequence[object]) -> None:
-    thread = threading.get_ident()
+def _sharing_threads(name: str, values: Sequence[object]) -> list[Level]:
+    """Other threads' levels whose parameters these come from. Other active values are refused."""
+    thread, found = threading.get_ident(), []
     for level in tuple(_entered):
         if level._thread == thread or level in levels():
             continue
-        for x in values:
-            if type(x) is Tensor and x._id in level.active and x._id not in level.shared:
-                raise RuntimeError(
-                    f"{name} got a tensor that another thread is differentiating, whose gradient "
-                    "would be lost. Do this step in that thread, or use fx.stop_gradient(x)."
-                )
+        ids = [x._id for x in values if type(x) is Tensor]
+        if any(i in level.active and i not in level.shared for i in ids):
+            raise RuntimeError(
+                f"{name} got a tensor that another thread is differentiating, whose gradient "
+                "would be lost. Do this step in that thread, or use fx.stop_gradient(x)."
+            )
+        if not level.shared.isdisjoint(ids):
+            found.append(level)
+    return found
 
 
-_C.provide(refuse_other_threads=_refuse_other_threads)
+def _apply_among_threads(
+    level: Level | None, op: Op, args: tuple[Any, ...], out: Tensor | None
+) -> Any:
+    others = _sharing_threads(op.name, (*args, out))
+    result = op.run(args, out) if level is None else level.apply(op, args, out)
+    for other in others:
+        for y in as_tuple(result):
+            if y is not None and y._is_float and y._id >= other.first_id:
+                other.note_unseen(y)
+    return result
+
+
+_C.provide(apply_among_threads=_apply_among_threads)
+
+
+def unseen_error() -> RuntimeError:
+    return RuntimeError(
+        "another thread computed part of this function from the parameters, so its gradient would "
+        "be lost. Do that step in this thread, or use fx.stop_gradient(x) on its result."
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from tinyflux import _C
 from tinyflux.core.copying import assign, deliver, zeros_like
 from tinyflux.core.elementwise import identity
-from tinyflux.core.op import Derivative, Level, Op, as_tuple, seen_from
+from tinyflux.core.op import Derivative, Level, Op, as_tuple, seen_from, unseen_error
 from tinyflux.core.tensor import Tensor
 
 
@@ -19,6 +19,8 @@ class Tangents(Level):
         """The tangent of `x`, as a live view, or None for zero."""
         entry = self.active.get(x._id)
         if entry is None:
+            if x._id in self.unseen:
+                raise unseen_error()
             return None
         return entry[0].view(x.shape, x._strides, x._offset, x._readonly)
 
@@ -43,7 +45,8 @@ class Tangents(Level):
         return zeros_like(x) if tangent is None else tangent
 
     def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
-        involved = any(type(x) is Tensor and x._id in self.active for x in args)
+        ids = [x._id for x in args if type(x) is Tensor]
+        involved = any(i in self.active or i in self.unseen for i in ids)
         if not involved and (out is None or out._id not in self.active):
             return super().apply(op, args, out)
         if out is not None:  # The rule needs the arguments, and their tangents, as they were.

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from tinyflux import _C
 from tinyflux.core.copying import copy
 from tinyflux.core.journal import Restore, Rewind, Saved, restore_for_good
-from tinyflux.core.op import Level, Op, innermost, levels, seen_from
+from tinyflux.core.op import Level, Op, innermost, levels, seen_from, unseen_error
 from tinyflux.core.shadows import Shadows
 from tinyflux.core.tensor import Tensor
 
@@ -41,6 +41,10 @@ class Tape(_C.Tape, Level):
     def watch(self, x: Tensor) -> None:
         self.active[x._id] = None
 
+    def note_unseen(self, y: Tensor) -> None:
+        super().note_unseen(y)
+        self.watch(y)  # To find out whether any gradient reaches it.
+
     def reverse(self, shadows: Shadows) -> None:
         """Turns cotangents of the final contents of storages into those of the initial ones."""
         pending = list(self.entries) if self.reusable else self.entries
@@ -48,6 +52,8 @@ class Tape(_C.Tape, Level):
         direct = innermost() in (self.outer, None)
         restore = rewind.restore if direct else self._as_constants(rewind)
         _C.reverse(pending, shadows, restore, restore_for_good, direct)
+        if self.unseen and any(map(shadows.holds, list(self.unseen.values()))):
+            raise unseen_error()
 
     def _as_constants(self, rewind: Rewind) -> Restore:
         """To a differentiation that began after this tape did, what the tape saved is constant."""

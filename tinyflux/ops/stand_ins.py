@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tinyflux import _C
-from tinyflux.core.copying import assign
+from tinyflux.core.copying import assign, read_only
 from tinyflux.core.observers import watching
 from tinyflux.core.tensor import Place, Tensor
 
@@ -52,7 +52,7 @@ class StandIns:
         copy._storage.aliases += 1  # Rules then save it apart, so only the user keeps it alive.
         storage = weakref.ref(copy._storage, lambda _: links.pop(key, None))
         links[key] = _Link(storage, copy._place(), source._id, read, write)
-        return copy._broadcast(copy.shape) if source._readonly else copy
+        return read_only(copy) if source._readonly else copy
 
     def _written(self, target: Tensor) -> None:
         for key, link in list(self._links.items()):

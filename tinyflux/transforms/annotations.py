@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinyflux.core import host
-from tinyflux.core.copying import zeros_like
+from tinyflux.core.copying import read_only, zeros_like
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray
 from tinyflux.tree.mapping import map_distinct
@@ -34,7 +34,7 @@ def with_tensors(tree: Any) -> Any:
 def _over(array: host.NDArray) -> Tensor:
     """Where it has to be a copy it is read-only, as a write could not reach the array."""
     x = asarray(array)
-    return x if host.can_share(array) or not x.size else x._broadcast(x.shape)
+    return x if host.can_share(array) or not x.size else read_only(x)
 
 
 def make_zero(tree: Any) -> Any:

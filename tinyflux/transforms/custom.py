@@ -6,15 +6,15 @@ write to; those are further outputs of the op, which are then assigned to the ar
 
 import functools
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from tinyflux.core import host
-from tinyflux.core.copying import assign, copy, deliver, zeros_like
+from tinyflux.core.copying import assign, copy, deliver, read_only, zeros_like
 from tinyflux.core.op import (
+    ALL_VALUES,
     Derivative,
     Level,
     MissingRule,
@@ -92,6 +92,8 @@ class Primitive:
     def _check_targets(self, args: Any, inputs: list[Tensor], targets: list[Tensor]) -> None:
         if any(x._readonly for x in targets):
             raise ValueError(f"{self._name} cannot write to a read-only tensor; pass a .copy().")
+        if len(set(map(elements, targets))) < len(targets):
+            raise ValueError(f"{self._name} would write to one tensor twice; pass a .copy().")
         arrays = any(is_array(x.value) for position in self._writes for x in leaves(args[position]))
         if arrays and (level := innermost()) is not None and level.sees(inputs):
             raise TypeError(
@@ -219,7 +221,7 @@ class _Call(Op):
         return outputs
 
     def saves(self, active: tuple[bool, ...]) -> range:
-        return range(sys.maxsize)  # How many outputs there are is not known yet.
+        return ALL_VALUES
 
     def pullback(
         self, dy: tuple[Any, ...], values: Sequence[Any], active: tuple[bool, ...]
@@ -245,7 +247,8 @@ class _Call(Op):
             )
         cotangent = self.result.shadow(_own_derivatives(dy, outputs))
         trees = self._rule("vjp", inputs)(cotangent, *self._primal(inputs, outputs))
-        if len(self._args) == 1 and not (isinstance(trees, tuple) and len(trees) == 1):
+        wrappers = (tuple, list) if self._args and () in self._args[0].slots else tuple
+        if len(self._args) == 1 and not (isinstance(trees, wrappers) and len(trees) == 1):
             return (trees,)
         if not isinstance(trees, tuple | list) or len(trees) != len(self._args):
             got = f"{len(trees)} items" if isinstance(trees, tuple | list) else type(trees).__name__
@@ -307,24 +310,21 @@ class _Call(Op):
         return tuple([results.get(slot) for slot in range(len(outputs))])
 
     def _rule(self, kind: str, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-        options = self._options.filled([_read_only(x) for x in inputs])
+        options = self._options.filled([read_only(x) for x in inputs])
         return functools.partial(self._rules[kind], **options)
 
     def _protected(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [copy(x) if slot in self.written else _read_only(x) for slot, x in enumerate(inputs)]
+        views = map(read_only, inputs)
+        return [copy(x) if slot in self.written else x for slot, x in enumerate(views)]
 
     def _primal(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Any]:
         """`[y, *args]`, through which a rule can change nothing of the caller's."""
         given = self._protected(inputs)
-        y = self.result.filled([_read_only(y) for y in outputs])
+        y = self.result.filled([read_only(y) for y in outputs])
         return [y, *[layout.filled(given) for layout in self._args]]
 
     def _missing(self, mode: str, fix: str) -> MissingRule:
         return MissingRule(f"{self.name} has no {mode}-mode derivative. Give it one with {fix}.")
-
-
-def _read_only(x: Tensor) -> Tensor:
-    return x._storage.view(x.shape, x._strides, x._offset, True)
 
 
 def _own_derivatives(derivatives: Sequence[Any], values: Sequence[Tensor]) -> list[Any]:
@@ -340,16 +340,21 @@ class _Blindfold(Level):
 
     def __init__(self, name: str, caller: Level, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._name, self._caller, self._allowed = name, caller, {x._id for x in inputs}
+        self._name, self._caller = name, caller
+        self._storages, self._originals = {x._id for x in inputs}, set(map(id, inputs))
 
     def apply(self, op: Op, args: tuple[Any, ...], out: Tensor | None) -> Any:
         self.sees((*args, out))
         return op.run(args, out)
 
     def sees(self, args: Sequence[Any]) -> bool:
-        if self._caller.sees([x for x in args if type(x) is Tensor and x._id not in self._allowed]):
+        if self._caller.sees([x for x in args if type(x) is Tensor and not self._is_given(x)]):
             raise TypeError(
                 f"{self._name} is a primitive, and would lose the gradient of a tensor that it "
                 "reaches by a closure. Pass it as an argument, or use fx.stop_gradient(x)."
             )
         return False
+
+    def _is_given(self, x: Tensor) -> bool:
+        """The function gets new views of its arguments, so only a closure has the originals."""
+        return x._id in self._storages and id(x) not in self._originals

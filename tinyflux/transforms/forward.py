@@ -15,7 +15,7 @@ from tinyflux.ops.creation import zeros
 from tinyflux.transforms.annotations import refuse_annotations
 from tinyflux.transforms.reverse import gradient, vjp
 from tinyflux.transforms.variables import Variable, call, matched, number
-from tinyflux.tree.identity import distinct
+from tinyflux.tree.identity import distinct, is_frozen
 from tinyflux.tree.structure import BUFFER, Path, Role, leaves, rebuild, unwrap
 
 
@@ -39,6 +39,10 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     variables = [Variable(argument) for argument in args]
     level = Tangents()
     for variable, tangent in zip(variables, tangents, strict=True):
+        if type(variable.value) is int and isinstance(tangent, int | float) and tangent:
+            raise TypeError(
+                f"jvp: the integer {variable.value} has no tangent. Write {variable.value}.0."
+            )
         variable.enter(level)
         places = {path: x for path, x, _ in variable.leaves}
         for path, dx in matched("jvp", variable.value, places, tangent):
@@ -80,7 +84,7 @@ def _one_tensor(caller: str, x: TensorLike) -> Tensor:
         raise TypeError(
             f"{caller} needs a float tensor, but got {x.dtype}. Convert it with .astype."
         )
-    return x
+    return copy(x) if is_frozen(x) else x
 
 
 def jacobian(f: Callable[[Tensor], Tensor], x: TensorLike) -> Tensor:

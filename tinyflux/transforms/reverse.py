@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tinyflux import _C
-from tinyflux.core import dtypes
 from tinyflux.core import tape as core
 from tinyflux.core.copying import assign
 from tinyflux.core.op import innermost, seen_from
@@ -175,7 +174,7 @@ class Tape:
                 )
         self._trees = trees
         self._tape: core.Tape | None = None
-        self._last_id = math.inf
+        self._end_id = math.inf
 
     def __enter__(self) -> "Tape":
         if self._tape is not None:
@@ -187,15 +186,18 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         assert self._tape is not None
         self._tape.__exit__(*exception)
-        self._last_id = _C.empty((0,), dtypes.bool, "cpu")._id  # Ids only grow.
+        self._end_id = _C.next_storage_id()
 
     def gradient(self, loss: Any) -> tuple[Any, ...]:
-        """The gradient of `loss` for each watched tree, as `gradient` gives it."""
+        """The gradient of `loss` for each watched tree, as `gradient` gives it.
+
+        It is a constant to this tape. To differentiate it again, open another around this one.
+        """
         if (tape := self._tape) is None:
             raise RuntimeError(
                 "this Tape has recorded nothing. Compute the loss under `with Tape(...)`."
             )
-        if (scalar := check_loss(loss)) is not None and scalar._id > self._last_id:
+        if (scalar := check_loss(loss)) is not None and scalar._id >= self._end_id:
             raise ValueError(
                 "this loss was computed after the Tape's block, so its gradient would be zero. "
                 "Compute all of it under `with Tape(...)`."

@@ -9,6 +9,7 @@ from tinyflux.core.shadows import Shadows
 from tinyflux.core.tangents import Tangents
 from tinyflux.core.tape import Tape
 from tinyflux.core.tensor import Tensor
+from tinyflux.ops.reductions import array_equal
 from tinyflux.transforms.annotations import Duplicated, pair_up
 from tinyflux.tree.identity import elements, is_frozen
 from tinyflux.tree.structure import Node, Path
@@ -54,6 +55,14 @@ class Shadowed:
                 level.supply(x, shadow._storage)
             else:
                 level.write(x, shadow)
+        shadows = {elements(x): elements(shadow) for x, shadow in self._distinct()}
+        for x, shadow in self._pairs:
+            is_second = shadows[elements(x)] != elements(shadow)
+            if is_second and not array_equal(level.result(x), shadow, equal_nan=True):
+                raise ValueError(
+                    f"a tensor of shape {x.shape} is Duplicated twice with different tangents, but "
+                    "is differentiated in place, as one variable. Pass a .copy() for one of them."
+                )
         return level
 
     def require_own_shadows(self) -> None:

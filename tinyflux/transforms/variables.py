@@ -8,7 +8,7 @@ import numpy as np
 
 from tinyflux import _C
 from tinyflux.core import dtypes
-from tinyflux.core.copying import assign, copy
+from tinyflux.core.copying import assign, copy, read_only
 from tinyflux.core.op import Level
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import asarray, computed
@@ -142,7 +142,7 @@ class Variable(Argument):
             private = copy(views[0])
             private._scalar = views[0]._scalar
             self._copies.append((views[0], private, private._storage.version))
-            return [private._broadcast(private.shape) if views[0]._readonly else private]
+            return [read_only(private) if views[0]._readonly else private]
         begin, end = min(x._span[0] for x in views), max(x._span[1] for x in views)
         storage = copy(views[0]._storage.view((end - begin,), (1,), begin))._storage
         copies = [storage.view(x.shape, x._strides, x._offset - begin, x._readonly) for x in views]

@@ -39,10 +39,8 @@ py::object apply_innermost(py::handle op, py::handle args, py::handle out) {
   Py_ssize_t everywhere = PyList_GET_SIZE(entered);
   if (everywhere == 0) return run(op, args, out);
   py::object level = innermost_level();
-  if (level.is_none() || static_cast<Level*>(level.ptr())->depth != everywhere) {
-    call(hooks.refuse_other_threads, op.attr("name").cast<py::object>(),
-         py::tuple(borrow(args.ptr())) + pack(out));
-  }
+  if (level.is_none() || static_cast<Level*>(level.ptr())->depth != everywhere)
+    return call(hooks.apply_among_threads, level, op, args, out);
   return apply_at(level, op, args, out);
 }
 

@@ -27,6 +27,7 @@ py::object add(Shadows& self, Arguments args) {
   return py::none();
 }
 
+py::object holds(Shadows& self, Arguments args) { return py::bool_(self.holds(to_place(args[0]))); }
 py::object writable(Shadows& self, Arguments args) { return self.writable(to_place(args[0])); }
 py::object result(Shadows& self, Arguments args) { return self.result(to_place(args[0])); }
 
@@ -116,11 +117,10 @@ Shadows& to_shadows(PyObject* object) {
 }
 
 void bind_shadows(py::module_& module) {
-  static PyMethodDef methods[] = {method<Shadows, supply, 3>("supply"),
-                                  method<Shadows, add, 2>("add"),
-                                  method<Shadows, writable, 1>("writable"),
-                                  method<Shadows, result, 1>("result"),
-                                  {}};
+  static PyMethodDef methods[] = {
+      method<Shadows, supply, 3>("supply"), method<Shadows, add, 2>("add"),
+      method<Shadows, holds, 1>("holds"),   method<Shadows, writable, 1>("writable"),
+      method<Shadows, result, 1>("result"), {}};
   static PyMemberDef members[] = {{}};
   shadows_type = add_native_type<Shadows>(module, "tinyflux._C.Shadows", methods, members);
 }
