@@ -43,9 +43,9 @@ class Images:
             image = image.astype(np.float32) / 255
         shifts = [random.randint(-self.shift, self.shift) for _ in range(2)]
         image = np.roll(image, shifts, axis=(1, 2))
-        return image[..., ::-1] if self.mirror and random.random() < 0.5 else image, int(
-            self.labels[i]
-        )
+        if self.mirror and random.random() < 0.5:
+            image = image[..., ::-1]
+        return image, int(self.labels[i])
 
 
 class ArraysOnly(pickle.Unpickler):

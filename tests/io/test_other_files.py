@@ -67,6 +67,12 @@ def test_shards(index, encoding):
         assert fx.loadmodel(nn.Dense(2, 1), source)([[1, 1]]).item() == 3
 
 
+def test_a_shard_s_accents_may_be_encoded_either_way(index):
+    path = index("caf\u00e9")
+    fx.save(path.with_name("cafe\u0301"), {"bias": fx.ones(1)})
+    assert fx.load(path)["bias"].tolist() == [1]
+
+
 def test_bad_shard_indexes(index, tmp_path):
     fx.save(tmp_path / "outside", {"bias": fx.ones(1)})
     model = nn.Dense(2, 1, init=fx.zeros)

@@ -183,6 +183,7 @@ def edited(published, tmp_path):
         ("llama", {"num_hidden_layers": 10**9}, "from 1 to 1000"),
         ("llama", {"num_hidden_layers": 1}, "Unexpected"),
         ("llama", {"hidden_size": "16"}, "must be an integer"),
+        ("llama", {"rms_norm_eps": None}, "rms_norm_eps is null"),
         ("llama", {"num_key_value_heads": 3}, "kv_heads must divide"),
         ("gpt2", {"activation_function": "mish"}, "mish"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "nothing else is supported"),

@@ -182,7 +182,7 @@ def test_a_full_disk_ends_training_with_the_last_checkpoint_and_log_whole(tmp_pa
 def test_a_log_that_a_spreadsheet_saved_is_continued_or_kept_aside(tmp_path):
     log, path = callbacks.CSVLog(tmp_path / "log.csv"), tmp_path / "log.csv"
     run = callbacks.Run(loss, None, None, None, epochs=2, epoch=2, step=6, metrics={"loss": 0.25})
-    path.write_text("epoch,step,loss\n1,3,0.5\n,,\n", "utf-8-sig")
+    path.write_text("epoch, step, loss\n1, 3, 0.5\n,,\n  \n", "utf-8-sig")
     log.on_epoch(run)
     assert path.read_text() == "epoch,step,loss\n1,3,0.5\n2,6,0.25\n"
     path.write_text(foreign := "epoch;step;loss\n1;3;0,5\n")

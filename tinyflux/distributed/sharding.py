@@ -11,6 +11,7 @@ from tinyflux.data.loader import DataLoader
 from tinyflux.data.sources import count_samples, map_columns
 from tinyflux.distributed.collectives import broadcast
 from tinyflux.distributed.world import is_alone, world
+from tinyflux.ops.conversion import tensor
 
 
 def shard(data: Any, drop_last: bool = False) -> Any:
@@ -51,12 +52,7 @@ def _shard_loader(loader: DataLoader, drop_last: bool) -> DataLoader:
     world.agree("shard", tuple((name, str(value)) for name, value in settings.items()))
     epoch, starts = loader._next_pass()
     own = copy.copy(loader)
-    own.seed, own.epoch, own.position = (
-        loader.seed.copy(),
-        loader.epoch.copy(),
-        loader.position.copy(),
-    )
-    own.epoch[...], own.position[...] = epoch, starts.start
+    own.seed, own.epoch, own.position = loader.seed.copy(), tensor(epoch), tensor(starts.start)
     own.drop_last, own._rank, own._ranks = drop_last, world.rank, world.size
     return broadcast(own)
 

@@ -1,5 +1,6 @@
 """Sharded checkpoints: a JSON index whose "weight_map" names the file that holds each key."""
 
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 
@@ -29,9 +30,11 @@ def read(index: MappedFile, read_shard: Callable[[Path], Entries]) -> Entries:
     names, folder = weight_map(index), index.path.parent
     shards = {}
     for name in dict.fromkeys(names.values()):
-        if not (folder / name).is_file():
+        # Copying to or from macOS can change how a name's accents are encoded.
+        spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+        if (path := next(filter(Path.is_file, map(folder.joinpath, spellings)), None)) is None:
             raise CheckpointError(f"the index names the shard {name!r}, which is missing.")
-        shards[name] = read_shard(folder / name)
+        shards[name] = read_shard(path)
     for key, name in names.items():
         if key not in shards[name]:
             raise CheckpointError(f"the index puts {key!r} in {name}, which does not have it.")

@@ -103,10 +103,8 @@ def build(config: Config, init: Initializer) -> BERT:
     config.unused("pooler_type", "pooler_fc_size", "pooler_size_per_head", "classifier_dropout")
     config.unused("pooler_num_attention_heads", "pooler_num_fc_layers")
     vocab, dims = config.size("vocab_size", 30522), config.size("hidden_size", 768)
-    activation, eps = (
-        config.activation("hidden_act", "gelu"),
-        config.number("layer_norm_eps", 1e-12),
-    )
+    activation = config.activation("hidden_act", "gelu")
+    eps = config.number("layer_norm_eps", 1e-12)
     dropout = config.number("hidden_dropout_prob", 0.1)
     model = BERT(
         vocab,
@@ -132,13 +130,15 @@ def build(config: Config, init: Initializer) -> BERT:
         )
     elif head is not None:
         model.labels = config.labels()
+        if "classifier_dropout" in config:
+            dropout = config.number("classifier_dropout", dropout)
         pooling: dict[str, Any] = {
             "first": first_token,
             "pooler": nn.Dense(dims, dims, nn.tanh, init=init),
         }
         model.head = nn.Chain(
             **(pooling if head == "sequence" else {}),
-            drop=nn.Dropout(config.number("classifier_dropout", dropout)),
+            drop=nn.Dropout(dropout),
             classifier=nn.Dense(dims, len(model.labels), init=init),
         )
     return model

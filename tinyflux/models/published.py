@@ -54,7 +54,14 @@ class Config:
             raise self.error(f"{name} must be {expected}, but is {value!r:.200}.")
         return value
 
+    def _refuse_null(self, name: str) -> None:
+        """Where null has no meaning of its own, the default would be a guess."""
+        if self._options.get(name, ...) is None:
+            raise self.error(f"{name} is null. Give it a value, or remove it to take the default.")
+
     def size(self, name: str, default: Any, limit: int = _MAX_SIZE) -> Any:
+        if default is not None:
+            self._refuse_null(name)
         return self.get(
             name, default, lambda n: _is_size(n, limit), f"an integer from 1 to {limit}"
         )
@@ -77,6 +84,7 @@ class Config:
         def valid(x: Any) -> bool:
             return type(x) in (int, float) and 0 <= x < math.inf
 
+        self._refuse_null(name)
         return float(self.get(name, default, valid, "a number that is not negative"))
 
     def positive(self, name: str, default: float = 0) -> float:
@@ -110,6 +118,8 @@ class Config:
         return Config(options, f"{name} in {self._origin}", self._ignore)
 
     def token_id(self, name: str, default: int | None) -> int | None:
+        """Null means that there is no such token."""
+        default = None if name in self._options else default
         return self.get(name, default, lambda n: type(n) is int, "a token id")
 
     def token_ids(self, name: str) -> tuple[int, ...]:

@@ -23,10 +23,8 @@ class Residual(nn.Layer):
         if bottleneck:
             inner = outputs // 4
             self.conv1, self.bn1 = _conv(1, inputs, inner, 1, init), nn.BatchNorm(inner, nn.relu)
-            self.conv2, self.bn2 = (
-                _conv(3, inner, inner, stride, init),
-                nn.BatchNorm(inner, nn.relu),
-            )
+            self.conv2 = _conv(3, inner, inner, stride, init)
+            self.bn2 = nn.BatchNorm(inner, nn.relu)
             self.conv3, self.bn3 = _conv(1, inner, outputs, 1, init), nn.BatchNorm(outputs)
         else:
             self.conv1 = _conv(3, inputs, outputs, stride, init)

@@ -152,6 +152,8 @@ class Checkpoint(Callback):
             file = self._file(epoch, run.step)
             file.parent.mkdir(parents=True, exist_ok=True)
             save(file, self._contents(run, epoch, batch))
+        if distributed.size() > 1:
+            distributed.barrier()  # Any rank may then read the file.
 
 
 def _was_last_batch(run: Run) -> bool:

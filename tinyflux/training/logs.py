@@ -37,7 +37,8 @@ class CSVLog(Callback):
         """A log that a spreadsheet has made into something else is kept aside, and ends no run."""
         try:
             with self.path.open(encoding="utf-8-sig", newline="") as file:
-                rows = [row for row in csv.DictReader(file) if any(row.values())]
+                reader = csv.DictReader(file, skipinitialspace=True)
+                rows = [row for row in reader if any(row.values())]
             if any(None in row for row in rows):  # It has more cells than the header.
                 raise ValueError
             return [row for row in rows if int(row["epoch"]) < epoch]
