@@ -128,7 +128,7 @@ def collectives(rank):
     results["number"] = distributed.all_reduce(rank)
     results["numbers"] = (
         distributed.all_reduce({"loss": float(rank), "seen": (1, True), "name": "a"}, "sum"),
-        distributed.broadcast({"epoch": rank, "stop": rank == 1}, root=1),
+        distributed.broadcast({"epoch": rank, "stop": rank == 1, "run": "é" * (3 - rank)}, root=1),
     )
     results["gather"] = distributed.gather(str(rank))
     total = fx.compile(lambda x: distributed.all_reduce(x * (rank + 1), "sum"), strict=True)

@@ -103,7 +103,7 @@ def test_collectives(ranks, engine):
         assert results["number"] == (size - 1) / 2
         summed, sent = results["numbers"]
         assert summed == {"loss": sum(range(size)), "seen": (size, size), "name": "a"}
-        assert sent["epoch"] == 1 and sent["stop"] is True
+        assert sent["epoch"] == 1 and sent["stop"] is True and sent["run"] == "éé"
         assert results["gather"] == list("012"[:size])
         assert results["compiled"] == [counts.sum() * x for x in (1, 2, 3)]
         assert results["gradient"].item() == 2 * (own + 1) * size

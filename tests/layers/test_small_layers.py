@@ -99,6 +99,15 @@ def test_parallel_joins_any_number_of_results_and_overwrites_none(add):
     assert nn.Chain(model, operator.neg)(x, x, 0 * x).tolist() == [-6, -6]
 
 
+def test_arrays_in_a_layer_s_containers_are_parameters():
+    layer, plain = nn.Layer(), ["relu"]
+    layer.weights, layer.names = [np.ones(2), {"a": (np.ones(1), "text")}], plain
+    assert list(fx.parameters(layer)) == ["weights.0", "weights.1.a.0"] and layer.names is plain
+    layer.weights.append(np.ones(3))
+    with pytest.warns(UserWarning, match=r"'weights\.2' is a NumPy array"):
+        fx.setup(fx.optim.SGD(), layer)
+
+
 def test_weights_and_biases_may_be_given_as_values():
     layer = nn.Dense(2, 1, bias=np.array([5]), init=lambda shape: [[1, 10]])
     assert layer([1, 2]).tolist() == [26] and layer.weight.dtype == layer.bias.dtype == fx.float32

@@ -1,8 +1,11 @@
 """Calls that all ranks make together. Those on tensors are host steps, which compile replays."""
 
+import json
 import numbers
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from tinyflux.core import dtypes, host
 from tinyflux.core.copying import assign, zeros_like
@@ -106,13 +109,24 @@ def all_reduce(tree: Tree, op: str = "mean") -> Tree:
 
 
 def broadcast(tree: Tree, root: int = 0) -> Tree:
-    """Gives every rank the values of rank `root`, in place. It takes trees as `all_reduce` does."""
+    """Gives every rank the values of rank `root`, in place: those of `all_reduce`, and strings."""
     alone = is_alone("broadcast")
     if root not in range(world.size):
         raise ValueError(
             f"broadcast: root must be one of the {world.size} ranks, but got {root!r}."
         )
-    return tree if alone else _exchange_tree(f"broadcast from rank {root}", tree, int(root))
+    if alone:
+        return tree
+    return _broadcast_strings(_exchange_tree(f"broadcast from rank {root}", tree, int(root)), root)
+
+
+def _broadcast_strings(tree: Any, root: int) -> Any:
+    strings = {leaf.name: leaf.value for leaf in leaves(tree) if isinstance(leaf.value, str)}
+    if not strings:
+        return tree
+    own = np.frombuffer(json.dumps(strings).encode(), np.uint8)
+    sent = broadcast(tensor(np.resize(own, broadcast(own.size, root))), root)
+    return scalars.restore(tree, json.loads(sent.numpy().tobytes()))
 
 
 def broadcast_model(caller: str, model: Any) -> None:

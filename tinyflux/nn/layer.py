@@ -16,15 +16,15 @@ from tinyflux.ops.conversion import asarray, tensor
 from tinyflux.tree.identity import is_frozen
 from tinyflux.tree.mapping import parameters
 from tinyflux.tree.modes import is_training
-from tinyflux.tree.structure import Node, children, is_array
+from tinyflux.tree.structure import Node, children, is_array, rebuild
 
 
 class Layer(Node):
     """Subclass this, set attributes in `__init__`, and define `__call__`.
 
     Float tensors among the attributes, at any depth, are the layer's parameters, except those
-    under the names in the `buffers` of its class and of its bases. Write to a buffer through
-    `stop_gradient`.
+    under the names in the `buffers` of its class and of its bases. NumPy arrays are copied into
+    tensors as they are assigned. Write to a buffer through `stop_gradient`.
 
     >>> class Affine(Layer):
     ...     def __init__(self, size):
@@ -55,7 +55,11 @@ class Layer(Node):
             cls.__init__ = _explaining(cls.__init__)  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, tensor(value) if is_array(value) else value)
+        if _holds_arrays(value):
+            value = rebuild(
+                value, lambda _, x, __: tensor(x) if is_array(x) else x, into_nodes=False
+            )
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         hint = " Rename its forward method." if hasattr(self, "forward") else ""
@@ -147,6 +151,12 @@ def describe(value: Any) -> str:
         named = (f"{name}={describe(option)}" for name, option in value.keywords.items())
         return f"partial({', '.join([*map(describe, (value.func, *value.args)), *named])})"
     return getattr(value, "__name__", None) or repr(value)
+
+
+def _holds_arrays(value: Any, depth: int = 4) -> bool:
+    """Outside any node in it. Nesting may be endless, so `setup` warns of any that lie deeper."""
+    inside = children(value) or () if depth and not isinstance(value, Node) else ()
+    return is_array(value) or any(_holds_arrays(child, depth - 1) for _, child in inside)
 
 
 def _holds_layers(value: Any) -> bool:

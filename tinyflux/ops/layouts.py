@@ -5,7 +5,7 @@ from tinyflux.core.launch import copy_into, duplicate
 from tinyflux.core.tensor import Place, Shape, Tensor
 
 
-def dense(x: Tensor) -> Tensor:
+def without_gaps(x: Tensor) -> Tensor:
     """`x` if its elements fill a block of memory, in any order of axes, or else such a copy."""
     if x._covers_storage or x._permute(x._order)._is_row_major:
         return x

@@ -17,7 +17,7 @@ from tinyflux.core.op import Derivative, is_active
 from tinyflux.core.program import Expr
 from tinyflux.core.tensor import Shape, Tensor
 from tinyflux.ops.activations import EPILOGUES, Activation, split_epilogue
-from tinyflux.ops.layouts import arranged_like, dense
+from tinyflux.ops.layouts import arranged_like, without_gaps
 from tinyflux.ops.transcendental import sqrt
 from tinyflux.ops.ufunc import fuse
 
@@ -54,7 +54,8 @@ def channel_kernels(activation: int, groups: int, training: bool) -> tuple[_C.Ke
 
 def _by_sample(x: Tensor) -> Tensor:
     """`x`, or a copy, that is dense with one sample after another."""
-    return dense(x) if x.shape[0] == 1 or x._strides[0] * x.shape[0] == x.size else row_major(x)
+    in_turn = x.shape[0] == 1 or x._strides[0] * x.shape[0] == x.size
+    return without_gaps(x) if in_turn else row_major(x)
 
 
 class _ChannelNorm(Fused):
@@ -105,7 +106,7 @@ class _ChannelNorm(Fused):
         if self.running is not None:
             mean, variance = self.running
         groups = self.groups
-        x = _by_sample(x) if groups else dense(x)
+        x = _by_sample(x) if groups else without_gaps(x)
         sets = x.shape[0] * groups if groups else x.shape[1]
         y, statistics = _C.empty_like(x), _C.empty((2, sets), dtypes.widened(x.dtype), x.device)
         launch(
@@ -121,7 +122,7 @@ class _ChannelNorm(Fused):
         self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
     ) -> tuple[Derivative, ...]:
         x, weight, bias, _, _, _, statistics = values
-        x = _by_sample(x) if self.groups else dense(x)
+        x = _by_sample(x) if self.groups else without_gaps(x)
         gradients = (
             _C.empty_like(x) if active[0] else None,
             _C.empty_like(weight) if active[1] else None,

@@ -15,7 +15,7 @@ from tinyflux.core.launch import kernel, launch
 from tinyflux.core.op import Derivative
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops.conversion import tensor
-from tinyflux.ops.layouts import arranged_like, dense
+from tinyflux.ops.layouts import arranged_like, without_gaps
 
 
 def _sparse_kernel(
@@ -53,7 +53,7 @@ class _Resample(Fused):
         return cast(y, x.dtype).swapaxes(self.axis, -1)
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        x = dense(args[0])
+        x = without_gaps(args[0])
         shape = (*x.shape[: self.axis], len(self.sources), *x.shape[self.axis + 1 :])
         launch(self._forward, y := _C.empty(shape, x.dtype, x.device, x._order), x)
         return y

@@ -17,7 +17,7 @@ from tinyflux.core.tensor import Tensor, TensorLike
 from tinyflux.ops.axes import one_axis
 from tinyflux.ops.conversion import asarray
 from tinyflux.ops.creation import arange, ones
-from tinyflux.ops.layouts import arranged_like, dense
+from tinyflux.ops.layouts import arranged_like, without_gaps
 from tinyflux.ops.logic import where
 from tinyflux.ops.transcendental import exp, log
 
@@ -42,7 +42,7 @@ class _Softmax(Fused):
         return cast(shifted - log(total) if self.logs else exponentials / total, x.dtype)
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-        x = dense(args[0])
+        x = without_gaps(args[0])
         launch(self._forward, y := _C.empty_like(x), x)
         return y
 

@@ -1,6 +1,6 @@
 """Holding Ctrl-C back until the model is in a consistent state."""
 
-# What `signal` wraps. Its conversions to and from enums would cost a small model 10% of a step.
+# What `signal` wraps. Its conversions to and from enums are slow, and every update would pay.
 import _signal  # type: ignore[import-not-found]
 from collections.abc import Callable
 from types import FrameType

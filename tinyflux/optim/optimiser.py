@@ -18,7 +18,7 @@ from tinyflux.optim.rule import Parameters, Pipeline, Rule, Stage, check_rule
 from tinyflux.tree.hidden import hidden_layers
 from tinyflux.tree.identity import elements, is_frozen
 from tinyflux.tree.mapping import parameters
-from tinyflux.tree.structure import BUFFER, Node, Path, tensors
+from tinyflux.tree.structure import BUFFER, OWNED, Node, Path, is_array, leaves, tensors
 
 
 class Optimiser(Node):
@@ -103,6 +103,13 @@ def setup(rule: Rule, model: Any) -> Optimiser:
             "saved. Make it an attribute of a layer, or freeze it if that is meant.",
             stacklevel=2,
         )
+    for leaf in leaves(model, options=True):
+        if leaf.role is OWNED and is_array(leaf.value) and leaf.value.dtype.kind == "f":
+            warnings.warn(
+                f"setup: {leaf.name!r} is a NumPy array inside one of a layer's containers, so "
+                "is neither trained nor saved. Put fx.tensor(array) there.",
+                stacklevel=2,
+            )
     return opt
 
 
