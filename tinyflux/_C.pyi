@@ -148,8 +148,10 @@ class Product:
 
     def run(self, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
         """Calls `_run_declined(out, a, b, c)` if the kernel declines."""
-    def deliver(self, a: Tensor, b: Tensor, target: Tensor, accumulate: bool, /) -> None:
-        """Writes or adds `a @ b` to `target`, summed over the axes along which that is smaller."""
+    def pullback(
+        self, dy: Any, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[op.Derivative]:
+        """That of `a @ b + c`."""
 
 class Journal:
     begin: int
@@ -214,6 +216,12 @@ def reverse(
     /,
 ) -> None: ...
 def leaves(tree: object, nodes: list[Any] | None, options: bool, /) -> list[Any]: ...
+def usual_pairs(
+    values: object, shadows: object, nodes: list[Any], /
+) -> list[tuple[Tensor, Tensor]] | None:
+    """Each parameter with its shadow; or None, unless all have storages to themselves that are
+    alike, wider than half precision and not frozen."""
+
 def rebuild(tree: object, replace: Callable[..., Any], into_nodes: bool, /) -> Any: ...
 def describe_trees(
     node: type, leaf: type, roles: tuple[object, ...], children: object, refill: object

@@ -1,4 +1,4 @@
-// The two walks over a tree that every training step makes. See tinyflux/tree/structure.py.
+// The walks over a tree that every training step makes. See tinyflux/tree/structure.py.
 #include "bindings/native.h"
 #include "bindings/objects.h"
 
@@ -165,6 +165,36 @@ py::object leaves(PyObject&, Arguments args) {
   return lister.found;
 }
 
+// Whether a reverse pass can keep the gradient of `x` in `shadow` itself.
+bool is_usual(const ArrayObject& x, const ArrayObject* shadow) {
+  return shadow && x.covers_storage() && shadow->mirrors(x) && !shadow->readonly &&
+         (!x.base->frozen || x.base->frozen == Py_None) && shadow->layout.dtype == x.layout.dtype &&
+         itemsize(x.layout.dtype) > 2;
+}
+
+py::object usual_pairs(PyObject&, Arguments args) {
+  Lister values{args[2], false}, shadows{Py_None, false};
+  values.visit(args[0], trees.free);
+  shadows.visit(args[1], trees.free);
+  Arguments left = items_of(shadows.found);
+  py::list pairs;
+  std::vector<StorageObject*> storages;
+  for (PyObject* leaf : items_of(values.found)) {
+    Arguments parts = items_of(leaf);
+    const ArrayObject* x = as_array(parts[1]);
+    if (!x && PyFloat_Check(parts[1])) return py::none();
+    if (!x || !is_float(x->layout.dtype) || trees.buffer.is(py::handle(parts[2]))) continue;
+    while (!left.empty() && !py::handle(items_of(left[0])[0]).equal(py::handle(parts[0])))
+      left = left.subspan(1);
+    PyObject* shadow = left.empty() ? Py_None : items_of(left[0])[1];
+    if (!is_usual(*x, as_array(shadow))) return py::none();
+    pairs.append(pack(parts[1], shadow));
+    storages.insert(storages.end(), {x->base, as_array(shadow)->base});
+  }
+  std::ranges::sort(storages);
+  return std::ranges::adjacent_find(storages) == storages.end() ? py::object(pairs) : py::none();
+}
+
 py::object rebuild(PyObject&, Arguments args) {
   return Rebuilder{args[1], args[2] == Py_True}.visit(args[0], trees.free);
 }
@@ -172,8 +202,10 @@ py::object rebuild(PyObject&, Arguments args) {
 }  // namespace
 
 void bind_trees(py::module_& module) {
-  static PyMethodDef functions[] = {
-      method<PyObject, leaves, 3>("leaves"), method<PyObject, rebuild, 3>("rebuild"), {}};
+  static PyMethodDef functions[] = {method<PyObject, leaves, 3>("leaves"),
+                                    method<PyObject, rebuild, 3>("rebuild"),
+                                    method<PyObject, usual_pairs, 3>("usual_pairs"),
+                                    {}};
   add_functions(module, functions);
   module.def("describe_trees", [](py::type node, py::type leaf, py::tuple roles,
                                   py::function children, py::function refill) {

@@ -31,6 +31,12 @@ _C.set_dtypes(ALL)
 # What each byte of `_C.signature` stands for.
 SIGNATURE: tuple[DType | type, ...] = (*ALL, builtins.bool, int, float)
 
+_WIDENED: dict[DType, DType] = {
+    float16: float32,
+    bfloat16: float32,
+    float32: float32,
+    float64: float64,
+}
 _CANONICAL = {dtype: dtype for dtype in ALL}
 
 
@@ -88,6 +94,4 @@ def floating(dtype: DType) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The type that kernels compute in, and that sums are kept in."""
-    if dtype in FLOATS:
-        return float64 if dtype == float64 else float32
-    return int64
+    return _WIDENED.get(dtype, int64)

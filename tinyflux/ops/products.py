@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -38,18 +37,6 @@ class _Gemm(_C.Product, Op):
     def saves(self, active: tuple[bool, ...]) -> set[int]:
         return self._saved[active]  # type: ignore[index]
 
-    def pullback(
-        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
-    ) -> list[Derivative]:
-        a, b, _, y = values
-        if self.activation:
-            dy = through_epilogue(self.activation, dy, y)
-        return [
-            functools.partial(_GEMMS[0].deliver, dy, b.mT) if active[0] else None,
-            functools.partial(_GEMMS[0].deliver, a.mT, dy) if active[1] else None,
-            dy,
-        ]
-
     def pushforward(self, tangents: Sequence[Any], values: Sequence[Any]) -> Derivative:
         (da, db, total), (a, b, _, y) = tangents, values
         if da is not None:
@@ -59,7 +46,14 @@ class _Gemm(_C.Product, Op):
         return through_epilogue(self.activation, total._broadcast(y.shape), y)
 
 
-_GEMMS = [_Gemm(code) for code in range(len(EPILOGUES))]
+class _GemmWithEpilogue(_Gemm):
+    def pullback(
+        self, dy: Tensor, values: Sequence[Any], active: tuple[bool, ...]
+    ) -> Sequence[Derivative]:
+        return _GEMMS[0].pullback(through_epilogue(self.activation, dy, values[3]), values, active)
+
+
+_GEMMS = [_Gemm(0), *map(_GemmWithEpilogue, range(1, len(EPILOGUES)))]
 
 
 def matmul(a: TensorLike, b: TensorLike, /, out: Any = None) -> Tensor:

@@ -88,11 +88,11 @@ class Duplicated(Node):
         return f"Duplicated({self.val!r})"
 
 
-def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[Leaf, Tensor]]:
+def pair_up(val: Any, dval: Any) -> list[tuple[Tensor, Tensor]]:
     """Each float tensor of `val` that is no buffer, with its shadow, unless that is None."""
     shadows = {path: x for path, x, _ in leaves(dval)}
     pairs = []
-    for leaf in leaves(val, nodes):
+    for leaf in leaves(val):
         path, x, role = leaf
         shadow = shadows.get(path)
         if isinstance(x, float) and shadow is not None:
@@ -109,7 +109,7 @@ def pair_up(val: Any, dval: Any, nodes: list[Any] | None = None) -> list[tuple[L
                 f"Duplicated: a shadow must match its value, but {leaf.name or 'the value'} is "
                 f"{_describe(x)} and its shadow is {_describe(shadow)}. Make it with make_zero."
             )
-        pairs.append((leaf, shadow))
+        pairs.append((x, shadow))
     return pairs
 
 

@@ -80,11 +80,11 @@ def _forward(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
             "Duplicated(tensor(x), tensor(dx)), or jvp(f, (x,), (dx,))."
         )
     shadowed = Shadowed(args)
-    level = shadowed.tangents()
+    level, versions = shadowed.tangents(), shadowed.versions()
 
     def with_tangent(*values: Any) -> tuple[Any, Any]:
         value = f(*values)
-        if shadowed.was_written():
+        if shadowed.versions() != versions:
             shadowed.require_own_shadows()
             with seen_from(level.outer):
                 shadowed.collect(level.result)

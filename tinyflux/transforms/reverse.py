@@ -81,13 +81,13 @@ def _into_shadows(f: Callable[..., Any], args: Sequence[Any], zero: bool) -> _Re
             "there are none. Call gradient(f, Duplicated(model), Const(x))."
         )
     shadowed = Shadowed(args)
-    tape = shadowed.tape()
+    tape, versions = shadowed.tape(), None if zero else shadowed.versions()
     value = call(f, list(map(Argument, args)), tape)
     check_loss(value)
     shadows = Shadows()
     # What a shadow holds is added to the gradient. It is not a cotangent of the final contents,
     # which would be carried back through any write to the argument.
-    adds_last = not zero and shadowed.was_written()
+    adds_last = not zero and shadowed.versions() != versions
     if not adds_last:
         shadowed.seed(shadows, zero)
     seed_loss(shadows, value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tinyflux import _C
 from tinyflux.core.copying import assign, deliver
 from tinyflux.core.op import Level
 from tinyflux.core.shadows import Shadows
@@ -19,31 +20,32 @@ class Shadowed:
     """Pairs each differentiated tensor with its shadow."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
+        duplicated = [x for x in arguments if isinstance(x, Duplicated)]
+        values, shadows = [x.val for x in duplicated], [x.dval for x in duplicated]
         self._nodes: list[tuple[Path, Node]] = []
-        self._pairs: list[tuple[Tensor, Tensor]] = []
         self._frozen: list[Tensor] = []
-        for argument in arguments:
-            if isinstance(argument, Duplicated):
-                for leaf, shadow in pair_up(argument.val, argument.dval, self._nodes):
-                    if is_frozen(leaf.value):
-                        self._frozen.append(shadow)
-                    else:
-                        self._pairs.append((leaf.value, shadow))
-        storages = {x._id for pair in self._pairs if _is_usual(*pair) for x in pair}
-        self._usual = len(storages) == 2 * len(self._pairs)
+        if len(duplicated) == 1:  # Lists take longer to walk.
+            values, shadows = values[0], shadows[0]
+        pairs = _C.usual_pairs(values, shadows, self._nodes)
+        self._usual = pairs is not None
         """Whether every tensor and shadow has a storage to itself, which leaves little to do."""
-        self._versions = [x._storage.version for x, _ in self._pairs]
+        if pairs is None:
+            every = [pair for x in duplicated for pair in pair_up(x.val, x.dval)]
+            pairs = [(x, shadow) for x, shadow in every if not is_frozen(x)]
+            self._frozen = [shadow for x, shadow in every if is_frozen(x)]
+        self._pairs = pairs
 
-    def was_written(self) -> bool:
-        return self._versions != [x._storage.version for x, _ in self._pairs]
+    def versions(self) -> list[int]:
+        """Changes when any of the values is written."""
+        return [x._storage.version for x, _ in self._pairs]
 
     def tape(self) -> Tape:
         """A tape that watches the values."""
-        self.require_own_shadows()
+        if not self._usual:
+            self.require_own_shadows()
         tape = Tape()
         self._enter(tape)
-        for x, _ in self._pairs:
-            tape.watch(x)
+        tape.active.update(dict.fromkeys(tape.shared))
         return tape
 
     def tangents(self) -> Tangents:
@@ -77,7 +79,7 @@ class Shadowed:
         pairs = self._pairs if self._usual else self._distinct()
         whole = () if self._usual else {x._id for x, _ in pairs if x._covers_storage}
         for x, shadow in pairs:
-            if self._usual or _is_usual(x, shadow):
+            if self._usual or _C.usual_pairs(x, shadow, []):
                 shadows.supply(x, shadow, not zero)
             elif not zero and (x._covers_storage or x._id not in whole):
                 assign(shadows.writable(x), shadow)
@@ -110,11 +112,6 @@ class Shadowed:
             if owners.setdefault(elements(shadow), own) != own or shadow._readonly:
                 return shadow
         return None
-
-
-def _is_usual(x: Tensor, shadow: Tensor) -> bool:
-    """Whether a reverse pass can work in `shadow` itself. It sums half precision in float32."""
-    return _fits(x, shadow) and x.dtype.itemsize > 2 and not shadow._readonly
 
 
 def _fits(x: Tensor, shadow: Tensor) -> bool:

@@ -1,5 +1,5 @@
 // The methods of the matrix product that small matrices would spend longer in than in the kernel.
-// Its rules are in tinyflux/ops/products.py.
+// The rest is in tinyflux/ops/products.py.
 #include "bindings/autodiff/autodiff.h"
 #include "bindings/launch.h"
 #include "core/views.h"
@@ -50,16 +50,29 @@ py::object run_product(Product& self, Arguments args) {
   return out;
 }
 
+// ((a, b), target, accumulate): sums `a @ b` over the axes along which `target` is smaller.
 py::object deliver_product(Product& self, Arguments args) {
-  const Layout &a = to_array(args[0]).layout, &b = to_array(args[1]).layout;
-  const Layout& target = to_array(args[2]).layout;
-  bool accumulate = PyObject_IsTrue(args[3]);
+  Arguments factors = items_of(args[0]);
+  const Layout &a = to_array(factors[0]).layout, &b = to_array(factors[1]).layout;
+  const Layout& target = to_array(args[1]).layout;
+  bool accumulate = PyObject_IsTrue(args[2]);
   if (target.dtype == a.dtype && shape_of_product(a.shape, b.shape) == target.shape) {
-    apply(self, pack(args[0], args[1], accumulate ? args[2] : Py_None), args[2]);
+    apply(self, pack(factors[0], factors[1], accumulate ? args[1] : Py_None), args[1]);
   } else {
-    deliver(apply(self, pack(args[0], args[1], Py_None)), args[2], accumulate);
+    deliver(apply(self, pack(factors[0], factors[1], Py_None)), args[1], accumulate);
   }
   return py::none();
+}
+
+py::object pull_back_product(Product& self, Arguments args) {
+  static const Name deliver("_deliver"), transposed("mT");
+  py::handle dy = args[0];
+  Arguments values = items_of(args[1]), active = items_of(args[2]);
+  auto later = [&](py::handle a, py::handle b) {
+    return steal(PyMethod_New(deliver.of(self).ptr(), pack(a, b).ptr()));
+  };
+  return pack(active[0] == Py_True ? later(dy, transposed.of(values[1])) : py::none(),
+              active[1] == Py_True ? later(transposed.of(values[0]), dy) : py::none(), dy);
 }
 
 }  // namespace
@@ -67,8 +80,10 @@ py::object deliver_product(Product& self, Arguments args) {
 void bind_products(py::module_& module) {
   static PyMethodDef functions[] = {method<PyObject, product_shape, 2>("product_shape"), {}};
   add_functions(module, functions);
-  static PyMethodDef methods[] = {
-      method<Product, run_product, 2>("run"), method<Product, deliver_product, 4>("deliver"), {}};
+  static PyMethodDef methods[] = {method<Product, run_product, 2>("run"),
+                                  method<Product, pull_back_product, 3>("pullback"),
+                                  method<Product, deliver_product, 3>("_deliver"),
+                                  {}};
   static PyMemberDef members[] = {{"_kernel", T_OBJECT_EX, offsetof(Product, kernel), 0}, {}};
   add_native_type<Product>(module, "tinyflux._C.Product", methods, members);
 }
