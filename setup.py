@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -135,16 +136,20 @@ class BuildExtensions(build_ext):
                 pool.shutdown(cancel_futures=True)
 
     def units(self, extension: Extension) -> list[str]:
-        """What to compile. The bindings go as one unit, since pybind11 adds 7 s to each."""
-        bindings = [name for name in extension.sources if name.startswith("csrc/bindings/")]
-        if not bindings:
-            return extension.sources
-        unit = Path("build/bindings.cpp")
-        text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in bindings)
-        if not unit.exists() or unit.read_text() != text:
-            unit.parent.mkdir(exist_ok=True)
-            unit.write_text(text)
-        return [str(unit), *(name for name in extension.sources if name not in bindings)]
+        """What to compile. Some folders go as one unit, since headers take most of their time."""
+        units, folders = [], defaultdict(list)
+        for name in extension.sources:
+            joined = name.startswith(("csrc/bindings/", "csrc/cpu/"))
+            folder = "bindings" if "/bindings/" in name else Path(name).parent.name
+            (folders[folder] if joined else units).append(name)
+        for folder, names in reversed(folders.items()):
+            unit = Path("build", f"{folder}.cpp")
+            text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in names)
+            if not unit.exists() or unit.read_text() != text:
+                unit.parent.mkdir(exist_ok=True)
+                unit.write_text(text)
+            units.insert(0, str(unit))
+        return units
 
     def compile(self, extension: Extension, source: str) -> Path:
         target = Path(self.build_temp, extension.name, source).with_suffix(".o")

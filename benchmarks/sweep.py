@@ -37,10 +37,16 @@ def _arrays() -> Iterator[Case]:
         "tanh",
         "sqrt",
         "where",
+        "sin",
+        "erf",
+        "and",
+        "less",
     ):
         yield "elementwise", "float32", name, (2000, 2000)
     for name in ("add", "exp", "tanh"):
         yield "elementwise", "float64", name, (2000, 1000)
+    for dtype in ("float16", "bfloat16"):
+        yield "elementwise", dtype, "add", (2000, 2000)
     for name, axis in itertools.product(("sum", "max"), (0, 1, 2, None)):
         yield "reduction", "float32", name, (150, 210, 130), axis
     yield "reduction", "float32", "argmax", (2000, 2000), 1
@@ -93,10 +99,18 @@ def _layers() -> Iterator[Case]:
         yield "normalised", "float32", kind, shape
 
 
+def _inference() -> Iterator[Case]:
+    for queries, keys, head in ((1, 700, 64), (4, 700, 64), (5, 300, 128), (8, 2000, 40)):
+        yield "decoding", "float32", 12, queries, keys, head
+    for shape, factor in (((2, 12, 150, 150), 2), ((1, 256, 48, 48), 2), ((4, 27, 60, 60), 3)):
+        yield "shuffle", "float32", shape, factor
+
+
 GROUPS = {
     "gemm": (_gemms, 0.95, ("torch", "numpy")),
     "elementwise and reductions": (_arrays, 1.0, ("torch",)),
     "layers, forward and backward": (_layers, 0.8, ("torch",)),
+    "layers, forward only": (_inference, 0.8, ("torch",)),
 }
 
 

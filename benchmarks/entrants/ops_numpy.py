@@ -20,7 +20,7 @@ def matrices(dtype: str, m: int, n: int, k: int, *transposed: bool) -> list[Arra
 
 def expression(xp: Any, name: str, a: Any, b: Any) -> Callable[[], Any]:
     """An elementwise case, in any of the frameworks."""
-    positive, mask = abs(a) + 1, a > 0
+    positive, mask, other_mask = abs(a) + 1, a > 0, b > 0
     return {
         "add": lambda: a + b,
         "broadcast": lambda: a * b[0],
@@ -31,6 +31,10 @@ def expression(xp: Any, name: str, a: Any, b: Any) -> Callable[[], Any]:
         "tanh": lambda: xp.tanh(a),
         "sqrt": lambda: xp.sqrt(positive),
         "where": lambda: xp.where(mask, a, b),
+        "sin": lambda: xp.sin(a),
+        "erf": lambda: xp.erf(a),
+        "and": lambda: mask & other_mask,
+        "less": lambda: a < b,
     }[name]
 
 

@@ -27,7 +27,7 @@ def _both_ways(f: Callable[..., fx.Tensor], *args: Any) -> Call:
 
 
 def summarise(result: Any) -> float:
-    return ops_numpy.summarise(tuple(fx.state(result).values()))
+    return ops_numpy.summarise(tuple(x.astype(fx.float64) for x in fx.state(result).values()))
 
 
 def gemm(*case: Any) -> Call:
@@ -36,7 +36,8 @@ def gemm(*case: Any) -> Call:
 
 
 def elementwise(dtype: str, name: str, shape: tuple[int, ...]) -> Call:
-    return expression(fx, name, *_tensors(dtype, shape, shape))
+    a, b = (x.astype(getattr(fx, dtype)) for x in _tensors("float32", shape, shape))
+    return expression(fx, name, a, b)
 
 
 def reduction(dtype: str, name: str, shape: tuple[int, ...], axis: int | None) -> Call:
@@ -65,6 +66,16 @@ def conv(
 def attention(dtype: str, batch: int, heads: int, length: int, head: int, causal: bool) -> Call:
     q, k, v = _tensors(dtype, *[(batch, heads, length, head)] * 3)
     return _both_ways(lambda q, k, v: nn.dot_product_attention(q, k, v, causal=causal), q, k, v)
+
+
+def decoding(dtype: str, heads: int, queries: int, keys: int, head: int) -> Call:
+    q, k, v = _tensors(dtype, *[(1, heads, length, head) for length in (queries, keys, keys)])
+    return lambda: nn.dot_product_attention(q, k, v)
+
+
+def shuffle(dtype: str, shape: tuple[int, ...], factor: int) -> Call:
+    x, layer = _channels_last(*_tensors(dtype, shape)), nn.PixelShuffle(factor)
+    return lambda: layer(x)
 
 
 def recurrent(dtype: str, kind: str, batch: int, length: int, width: int) -> Call:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.entrants import ops_numpy
 from benchmarks.entrants.ops_numpy import draw, expression, matrices
-from benchmarks.entrants.ops_numpy import summarise as summarise
 
 Call = Callable[[], Any]
 
@@ -27,13 +27,19 @@ def _both_ways(f: Callable[[], Tensor], *wrt: Tensor) -> Call:
     return lambda: torch.autograd.grad(f().square().sum(), wrt)
 
 
+def summarise(result: Tensor | tuple[Tensor, ...]) -> float:
+    parts = result if isinstance(result, tuple) else (result,)
+    return ops_numpy.summarise(tuple(x.double() for x in parts))
+
+
 def gemm(*case: Any) -> Call:
     a, b = (torch.from_numpy(x).clone() for x in matrices(*case))
     return lambda: a @ b
 
 
 def elementwise(dtype: str, name: str, shape: tuple[int, ...]) -> Call:
-    return expression(torch, name, *_tensors(dtype, shape, shape))
+    a, b = (x.to(getattr(torch, dtype)) for x in _tensors("float32", shape, shape))
+    return expression(torch, name, a, b)
 
 
 def reduction(dtype: str, name: str, shape: tuple[int, ...], axis: int | None) -> Call:
@@ -61,6 +67,16 @@ def conv(
 def attention(dtype: str, batch: int, heads: int, length: int, head: int, causal: bool) -> Call:
     q, k, v = _tensors(dtype, *[(batch, heads, length, head)] * 3)
     return _both_ways(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=causal), q, k, v)
+
+
+def decoding(dtype: str, heads: int, queries: int, keys: int, head: int) -> Call:
+    q, k, v = _tensors(dtype, *[(1, heads, length, head) for length in (queries, keys, keys)])
+    return lambda: F.scaled_dot_product_attention(q, k, v)
+
+
+def shuffle(dtype: str, shape: tuple[int, ...], factor: int) -> Call:
+    x = _channels_last(*_tensors(dtype, shape))
+    return lambda: F.pixel_shuffle(x, factor)
 
 
 def recurrent(dtype: str, kind: str, batch: int, length: int, width: int) -> Call:

@@ -16,7 +16,7 @@
 #include "cpu/math.h"
 #include "cpu/sweep.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::adam {
 namespace {
 
 enum { kStep, kRate, kSkip, kBeta1, kBeta2, kEps, kWeightDecay, kSettings };
@@ -136,4 +136,4 @@ PlanPtr prepare(const Request& request) {
 const Register adam("adam", prepare);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::adam

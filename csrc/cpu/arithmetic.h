@@ -22,12 +22,11 @@ TINYFLUX_INLINE V magnitude(V a) {
 // Rounding can make that quotient one too large, which shows as a negative result.
 template <class V>
 V float_remainder(V a, V b) {
-#if defined(__FMA__) || defined(__aarch64__)
+#ifdef TINYFLUX_HAS_FMA
   using limits = std::numeric_limits<Lane<V>>;
   V size = fabs(b), quotient = trunc(fabs(a) / size);
-  V is_hard = ((quotient < 1 / limits::epsilon()) & (size <= limits::max())) ? V{} : V{} + 1;
-  if (sum_lanes(is_hard) == 0) {
-    V rest = lanewise([](auto... x) { return std::fma(x...); }, -quotient, size, fabs(a));
+  if (!any(~((quotient < 1 / limits::epsilon()) & (size <= limits::max())))) {
+    V rest = fused_multiply_add(-quotient, size, fabs(a));
     return copysign(rest < 0 ? rest + size : rest, a);
   }
 #endif

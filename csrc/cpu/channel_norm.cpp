@@ -11,8 +11,7 @@
 // Attributes:
 //   activation  an `Activation`. The backward pass recomputes it from x, and so never reads y.
 //   groups      0: a set is a channel of the whole batch. Otherwise a set is one of this many
-//   groups
-//               of channels of one sample, and the batch axis must be outermost in memory.
+//               groups of channels of one sample, and the batch axis must be outermost in memory.
 //   training    1: the statistics are those of x, and the running ones, if given, move towards them
 //               by `momentum`, with the unbiased variance. 0: they are the running ones, which are
 //               only read. Running statistics need `groups` to be 0.
@@ -20,7 +19,7 @@
 #include "cpu/channel_loop.h"
 #include "cpu/math.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::channel_norm {
 namespace {
 
 template <class V>
@@ -334,4 +333,4 @@ const Register forward("channel_norm", prepare_forward);
 const Register backward("channel_norm_backward", prepare_backward);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::channel_norm

@@ -21,6 +21,7 @@ struct Coefficients<float> {
   static constexpr float kLn2[] = {0x1.62e4p-1, 1.4286068203094173e-06};
   // pi / 2 in pieces likewise, for arguments below kLargestAngle.
   static constexpr double kHalfPi[] = {0x1.921fb544p+0, 6.077100506506192e-11};
+  static constexpr float kFusedHalfPi[] = {0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50};
   static constexpr float kLargestAngle = 0x1p17;
   static constexpr float kExpUnderflow = -104, kExpOverflow = 90, kTailEnd = 14.5;
 

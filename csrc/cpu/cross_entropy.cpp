@@ -17,7 +17,7 @@
 #include "core/errors.h"
 #include "cpu/softmax.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::cross_entropy {
 namespace {
 
 enum { kOut, kLogits, kLabels, kWeight, kSmoothing, kDloss };
@@ -176,4 +176,4 @@ const Register forward("cross_entropy", prepare_forward);
 const Register backward("cross_entropy_backward", prepare_backward);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::cross_entropy

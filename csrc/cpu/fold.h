@@ -22,8 +22,19 @@ struct Fold {
   TINYFLUX_INLINE V operator()(V a, V b) const {
     if constexpr (R == Reduction::Sum) return a + b;
     if constexpr (R == Reduction::Product) return a * b;
-    if constexpr (R == Reduction::Maximum) return ((a > b) | (a != a)) ? a : b;
-    if constexpr (R == Reduction::Minimum) return ((a < b) | (a != a)) ? a : b;
+    if constexpr (R == Reduction::Maximum) return unless_nan(a, a > b ? a : b);
+    if constexpr (R == Reduction::Minimum) return unless_nan(a, a < b ? a : b);
+  }
+
+ private:
+  // A lane of all ones is a NaN, and setting it is quicker than choosing.
+  template <class V>
+  TINYFLUX_INLINE static V unless_nan(V a, V result) {
+    if constexpr (std::is_arithmetic_v<V>) {
+      return a != a ? a : result;
+    } else {
+      return (V)((Mask<V>)result | (a != a));
+    }
   }
 };
 

@@ -11,7 +11,7 @@
 #include "core/loops.h"
 #include "cpu/library.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::indexing {
 namespace {
 
 // Moves `count` elements; the steps are in bytes.
@@ -178,4 +178,4 @@ PlanPtr prepare(const Request& request) {
 const Register gather("gather", prepare<false>), scatter("scatter", prepare<true>);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::indexing

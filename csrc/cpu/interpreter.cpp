@@ -1,6 +1,7 @@
 #include "cpu/interpreter.h"
 
 #include "core/elements.h"
+#include "cpu/stream.h"
 
 namespace tinyflux::cpu {
 namespace {
@@ -15,21 +16,29 @@ bool holds(DType dtype) {
 template <class T>
 Interpreter<T>::Interpreter(const Request& request, const Program& program, const Loop& rows,
                             const Loop& columns)
-    : program_(program), outputs_(int(program.results.size())), uniform_(program.values(), true) {
+    : program_(program), outputs_(int(program.results.size())), values_(program.values()) {
   for (int i = 0; i < int(request.operands.size()); ++i) {
     Pitch pitch{rows.steps[i], columns.steps[i]};
     bool native = holds<T>(request[i].dtype) && pitch.column == sizeof(T);
     ports_.push_back({TileAccess<T>::of(request[i].dtype), pitch, native});
-    if (i >= outputs_) uniform_[i - outputs_] = pitch.row == 0 && pitch.column == 0;
+    if (i >= outputs_) values_[i - outputs_].uniform = pitch.row == 0 && pitch.column == 0;
   }
   int value = program.first_step();
   for (const Program::Step& step : program.steps) {
-    if (!functions_.emplace_back(step_function<T>(step.opcode))) {
+    steps_.push_back({step_function<T>(step.opcode), step.arguments});
+    if (!steps_.back().function) {
       throw std::invalid_argument(std::string(kOperators[int(step.opcode)].name) +
                                   " is not defined for this dtype");
     }
-    auto [a, b, c] = step.arguments;
-    uniform_[value++] = uniform_[a] && uniform_[b] && uniform_[c];
+    for (int argument : step.arguments) {
+      values_[value].uniform &= values_[argument].uniform;
+      values_[argument].last_use = value;
+    }
+    ++value;
+  }
+  for (int i = 0; i < outputs_; ++i) {
+    const int step = program.results[i] - program.first_step();
+    if (step >= 0) steps_[step].output = i;
   }
   assign_buffers();
 }
@@ -38,22 +47,20 @@ Interpreter<T>::Interpreter(const Request& request, const Program& program, cons
 template <class T>
 void Interpreter<T>::assign_buffers() {
   int values = program_.values(), first = program_.first_step();
-  std::vector<int> last_use(values, 0), slot(values), spare;
-  for (int v = first; v < values; ++v) {
-    for (int argument : program_.steps[v - first].arguments) last_use[argument] = v;
-  }
+  std::vector<int> last_use, slot(values), spare;
+  for (const Value& value : values_) last_use.push_back(value.last_use);
   for (int result : program_.results) last_use[result] = values;
 
   int slots = 0, vectors = 0;
   for (int v = 0; v < values; ++v) {
     if (v >= first) {
       for (int argument : program_.steps[v - first].arguments) {
-        if (last_use[argument] != v || uniform_[argument]) continue;
+        if (last_use[argument] != v || values_[argument].uniform) continue;
         spare.push_back(slot[argument]);
         last_use[argument] = 0;
       }
     }
-    if (uniform_[v]) {
+    if (values_[v].uniform) {
       slot[v] = vectors++;
     } else if (spare.empty()) {
       slot[v] = slots++;
@@ -67,8 +74,8 @@ void Interpreter<T>::assign_buffers() {
   capacity_ =
       std::min<int64_t>(kLargestTile, std::bit_floor(uint64_t(kCached / std::max(slots, 1))));
   for (int v = 0; v < values; ++v) {
-    offsets_.push_back(uniform_[v] ? slot[v] * kLanes<T>
-                                   : vectors * kLanes<T> + slot[v] * capacity_);
+    values_[v].offset =
+        values_[v].uniform ? slot[v] * kLanes<T> : vectors * kLanes<T> + slot[v] * capacity_;
   }
 }
 
@@ -87,65 +94,88 @@ void Interpreter<T>::begin(Frame& frame) const {
   }
 }
 
-// If `last` is given, the final step writes there instead of to its buffer.
 template <class T>
-void Interpreter<T>::run(Frame& frame, char* const* pointers, Tile tile, T* last) const {
-  int64_t padded = (tile.size() + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+uint64_t Interpreter<T>::writable_early(void* const* data) const {
+  uint64_t early = 0;
+  for (int i = 0; i < outputs_; ++i) {
+    bool needed = false;
+    for (int v = 0; v < program_.inputs; ++v) {
+      needed |= data[outputs_ + v] == data[i] && values_[v].last_use > program_.results[i];
+    }
+    early |= uint64_t{!needed} << i;
+  }
+  return early;
+}
+
+// Returns which outputs it has written: those of `early` that are dense and are some step's value.
+template <class T>
+TINYFLUX_INLINE uint64_t Interpreter<T>::run(Frame& frame, char* const* pointers, int64_t rows,
+                                             int64_t columns, uint64_t early) const {
+  const int64_t padded = (rows * columns + kLanes<T> - 1) & -kLanes<T>;
+  auto is_dense = [&](const Port& port) {
+    return padded == rows * columns && port.is_contiguous(rows, columns);
+  };
   for (int v = 0; v < program_.inputs; ++v) {
     const Port& port = ports_[outputs_ + v];
     const char* memory = pointers[outputs_ + v];
     T* own = buffer(frame, v);
-    if (uniform_[v]) {
+    if (values_[v].uniform) {
       port.access.load(own, memory, port.pitch, {1, kLanes<T>});
       frame.values[v] = {own, 0};
-    } else if (port.is_dense(tile)) {
+    } else if (is_dense(port)) {
       frame.values[v] = {reinterpret_cast<const T*>(memory), -1};
     } else {
       store(own + padded - kLanes<T>, splat(T(1)));  // Stale padding could be slow to compute on.
-      port.access.load(own, memory, port.pitch, tile);
+      port.access.load(own, memory, port.pitch, {rows, columns});
       frame.values[v] = {own, -1};
     }
   }
-  int steps = int(functions_.size());
-  for (int i = 0, v = program_.first_step(); i < steps; ++i, ++v) {
-    bool direct = last && i == steps - 1, whole = direct || !uniform_[v];
-    T* out = direct ? last : buffer(frame, v);
-    functions_[i](out, frame.values, program_.steps[i].arguments.data(),
-                  whole ? padded : kLanes<T>);
-    frame.values[v] = {out, whole ? -1 : 0};
+  uint64_t written = 0;
+  int v = program_.first_step();
+  for (const Step& step : steps_) {
+    const bool direct =
+        step.output >= 0 && early >> step.output & 1 && is_dense(ports_[step.output]);
+    const bool whole = direct || !values_[v].uniform;
+    T* out = direct ? reinterpret_cast<T*>(pointers[step.output]) : buffer(frame, v);
+    if (direct) written |= uint64_t{1} << step.output;
+    step.function(out, frame.values, step.arguments.data(), whole ? padded : kLanes<T>);
+    frame.values[v++] = {out, whole ? -1 : 0};
   }
+  return written;
 }
 
 // Of several results each is a step of its own, so no store can change what a later store reads.
 template <class T>
-void Interpreter<T>::map(Frame& frame, char* const* pointers, Tile tile, bool streams) const {
-  int direct = -1;
-  for (int i = 0; i < outputs_ && !functions_.empty() && !streams; ++i) {
-    if (program_.results[i] == program_.values() - 1 && ports_[i].is_dense(tile)) direct = i;
-  }
-  run(frame, pointers, tile, direct < 0 ? nullptr : reinterpret_cast<T*>(pointers[direct]));
+void Interpreter<T>::map(Frame& frame, char* const* pointers, int64_t rows, int64_t columns,
+                         uint64_t early, bool streams) const {
+  const uint64_t written = run(frame, pointers, rows, columns, streams ? 0 : early);
   for (int i = 0; i < outputs_; ++i) {
-    if (i == direct) continue;
+    if (written >> i & 1) continue;
     const Port& port = ports_[i];
-    const T* result = expand(frame, frame.values[program_.results[i]], tile);
-    if (streams && port.is_contiguous(tile)) {
-      stream(pointers[i], reinterpret_cast<const char*>(result), tile.size() * sizeof(T));
+    const Source<T> value = frame.values[program_.results[i]];
+    const int64_t size = rows * columns;
+    if (port.is_contiguous(rows, columns) && streams) {
+      stream(pointers[i], reinterpret_cast<const char*>(expand(frame, value, size)),
+             size * sizeof(T));
+    } else if (port.is_contiguous(rows, columns) && !value.mask) {
+      std::fill_n(reinterpret_cast<T*>(pointers[i]), size, *value.data);
     } else {
-      port.access.store(result, pointers[i], port.pitch, tile);
+      port.access.store(expand(frame, value, size), pointers[i], port.pitch, {rows, columns});
     }
   }
 }
 
 template <class T>
-const T* Interpreter<T>::evaluate(Frame& frame, char* const* pointers, Tile tile) const {
-  run(frame, pointers, tile, nullptr);
-  return expand(frame, frame.values[program_.results[0]], tile);
+const T* Interpreter<T>::evaluate(Frame& frame, char* const* pointers, int64_t rows,
+                                  int64_t columns) const {
+  run(frame, pointers, rows, columns, 0);
+  return expand(frame, frame.values[program_.results[0]], rows * columns);
 }
 
 template <class T>
-const T* Interpreter<T>::expand(Frame& frame, Source<T> value, Tile tile) const {
+const T* Interpreter<T>::expand(Frame& frame, Source<T> value, int64_t size) const {
   if (value.mask) return value.data;
-  std::fill_n(frame.repeated, tile.size(), *value.data);
+  std::fill_n(frame.repeated, size, *value.data);
   return frame.repeated;
 }
 

@@ -82,12 +82,18 @@ class Interpreter {
   // Call once before using a frame.
   void begin(Frame& frame) const;
 
-  // Evaluates the tile that starts at `pointers`, and stores each result in its output.
-  // With `streams`, contiguous outputs bypass the caches until the thread calls `end_streaming`.
-  void map(Frame& frame, char* const* pointers, Tile tile, bool streams) const;
+  // Which outputs a step may write as it computes them: a bit for each whose memory no later step
+  // of this launch reads as an input.
+  uint64_t writable_early(void* const* data) const;
+
+  // Evaluates the tile that starts at `pointers`, and stores each result in its output. With
+  // `streams`, contiguous outputs bypass the caches until the thread calls `end_streaming`.
+  // Sizes go apart from a `Tile`, which GCC would pass through the stack.
+  void map(Frame& frame, char* const* pointers, int64_t rows, int64_t columns, uint64_t early,
+           bool streams) const;
 
   // Evaluates the tile and returns its first result, dense.
-  const T* evaluate(Frame& frame, char* const* pointers, Tile tile) const;
+  const T* evaluate(Frame& frame, char* const* pointers, int64_t rows, int64_t columns) const;
 
  private:
   struct Port {
@@ -95,23 +101,34 @@ class Interpreter {
     Pitch pitch;
     bool native;  // of type T, with contiguous rows
 
-    bool is_contiguous(Tile tile) const {
-      return native && (tile.rows == 1 || pitch.row == tile.columns * pitch.column);
+    bool is_contiguous(int64_t rows, int64_t columns) const {
+      return native && (rows == 1 || pitch.row == columns * pitch.column);
     }
-    bool is_dense(Tile tile) const { return is_contiguous(tile) && tile.size() % kLanes<T> == 0; }
+  };
+
+  struct Step {
+    StepFunction<T> function;
+    std::array<int, 3> arguments;
+    int output = -1;  // the one that its value goes to, if any
+  };
+
+  struct Value {
+    bool uniform = true;  // whether it is the same throughout a tile
+    int offset = 0;       // of its buffer
+    int last_use = 0;     // the last value that is computed from it
   };
 
   void assign_buffers();
-  T* buffer(Frame& frame, int value) const { return frame.buffers + offsets_[value]; }
-  void run(Frame& frame, char* const* pointers, Tile tile, T* last) const;
-  const T* expand(Frame& frame, Source<T> value, Tile tile) const;
+  T* buffer(Frame& frame, int value) const { return frame.buffers + values_[value].offset; }
+  uint64_t run(Frame& frame, char* const* pointers, int64_t rows, int64_t columns,
+               uint64_t early) const;
+  const T* expand(Frame& frame, Source<T> value, int64_t size) const;
 
   Program program_;
   int outputs_;
   std::vector<Port> ports_;
-  std::vector<StepFunction<T>> functions_;
-  std::vector<bool> uniform_;  // by value: whether it is the same throughout a tile
-  std::vector<int> offsets_;   // by value: where its buffer is
+  std::vector<Step> steps_;
+  std::vector<Value> values_;
   int64_t capacity_;
 };
 

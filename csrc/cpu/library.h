@@ -11,6 +11,7 @@ extern "C" [[gnu::visibility("default")]] tinyflux::CpuLibrary tinyflux_cpu_libr
 namespace tinyflux::cpu {
 
 // A kernel registers itself at the end of its file: `const Register gemm("gemm", prepare_gemm);`
+// Each folder is compiled as one unit, so a file keeps its short names in a namespace of its own.
 struct Register {
   Register(const char* name, Prepare prepare);
 };

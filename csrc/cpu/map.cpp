@@ -4,8 +4,9 @@
 // strides, and an input may be an immediate, or exactly the memory of an output.
 #include "cpu/interpreter.h"
 #include "cpu/library.h"
+#include "cpu/stream.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::map {
 namespace {
 
 // Tiles lie along the output's innermost loop and one more.
@@ -25,6 +26,19 @@ struct Nest {
     // In a tile of one row, an input that is broadcast along it is a scalar, and needs no buffer.
     bool one_row = !transposes && columns.size >= 512;
     rows = one_row ? Loop{1, Dims(operands)} : pop_innermost(outer, operands);
+    if (rows.size * columns.size <= (columns.size < 8 ? 32 : 128)) lengthen();
+  }
+
+  // A tiny tile costs more to start than to compute, so a long loop nearby takes a place in it.
+  void lengthen() {
+    for (auto loop = outer.end(); loop != outer.begin() && outer.end() - loop < 3;) {
+      if ((--loop)->size < 8 * rows.size) continue;
+      std::rotate(loop, loop + 1, outer.end());
+      std::swap(outer.back(), rows);
+      if (columns.size < 8) std::swap(rows, columns);
+      transposes = false;
+      return;
+    }
   }
 
   Loops outer;
@@ -63,6 +77,7 @@ class Map final : public Plan {
     bool streams = is_large_ && !nest_.transposes &&
                    std::find_first_of(launch.data, launch.data + outputs_, launch.data + outputs_,
                                       launch.data + operands_) == launch.data + outputs_;
+    const uint64_t early = interpreter_.writable_early(launch.data);
     tiles_.run([&](int64_t begin, int64_t end, int) {
       typename Interpreter<T>::Frame frame;
       interpreter_.begin(frame);
@@ -70,7 +85,7 @@ class Map final : public Plan {
       if (begin > 0)
         x = begin % across_, y = begin / across_ % down_, plane = begin / across_ / down_;
       for (int64_t t = begin; t < end; ++t) {
-        run_tile(frame, launch, plane, y * tile_.rows, x * tile_.columns, streams);
+        run_tile(frame, launch, plane, y * tile_.rows, x * tile_.columns, early, streams);
         if (++x < across_) continue;
         x = 0;
         if (++y == down_) y = 0, ++plane;
@@ -84,7 +99,7 @@ class Map final : public Plan {
   static constexpr int64_t kStreamedBytes = 12 << 20;
 
   void run_tile(typename Interpreter<T>::Frame& frame, const Launch& launch, int64_t plane,
-                int64_t row, int64_t column, bool streams) const {
+                int64_t row, int64_t column, uint64_t early, bool streams) const {
     char* pointers[kMaxOperands];
     for (int i = 0; i < operands_; ++i) {
       pointers[i] =
@@ -96,11 +111,11 @@ class Map final : public Plan {
     // The whole vectors of a long row are computed where they lie, and only the rest is copied.
     if (int64_t rest = tile.columns % kLanes<T>; rest && tile.rows == 1 && tile.columns >= 256) {
       int64_t whole = tile.columns - rest;
-      interpreter_.map(frame, pointers, {1, whole}, streams);
+      interpreter_.map(frame, pointers, 1, whole, early, streams);
       for (int i = 0; i < operands_; ++i) pointers[i] += whole * nest_.columns.steps[i];
       tile.columns = rest;
     }
-    interpreter_.map(frame, pointers, tile, streams);
+    interpreter_.map(frame, pointers, tile.rows, tile.columns, early, streams);
   }
 
   Nest nest_;
@@ -147,4 +162,4 @@ PlanPtr prepare(const Request& request) {
 const Register map("map", prepare);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::map

@@ -1,7 +1,7 @@
 // Elementary functions of float and double vectors.
 //
 // They follow C's rules for infinities, NaN, signed zeros and subnormals, and are within a few ULP
-// everywhere (tests/test_vector_math.py holds the bounds). None relies on fused multiply-add.
+// everywhere, with or without fused multiply-add. tests/kernels/test_vector_math.py has the bounds.
 #pragma once
 
 #include <bit>
@@ -88,6 +88,24 @@ TINYFLUX_INLINE Vec<float> in_double(F f, Vs... xs) {
 }
 
 }  // namespace detail
+
+#if defined(__FMA__) || defined(__aarch64__)
+#define TINYFLUX_HAS_FMA
+
+// a b + c, rounded once.
+template <class V>
+TINYFLUX_INLINE V fused_multiply_add(V a, V b, V c) {
+#if defined(__AVX512F__)
+  return sizeof(Lane<V>) == 4 ? (V)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c)
+                              : (V)_mm512_fmadd_pd((__m512d)a, (__m512d)b, (__m512d)c);
+#elif defined(__AVX2__)
+  return sizeof(Lane<V>) == 4 ? (V)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c)
+                              : (V)_mm256_fmadd_pd((__m256d)a, (__m256d)b, (__m256d)c);
+#else
+  return lanewise([](auto... x) { return std::fma(x...); }, a, b, c);
+#endif
+}
+#endif
 
 // Signs, roots and rounding.
 
@@ -399,18 +417,14 @@ TINYFLUX_INLINE V normal_pdf(V x) {
 }
 
 template <class V>
-TINYFLUX_INLINE V erfc(V x) {
-  constexpr auto sqrt2 = std::numbers::sqrt2_v<Lane<V>>;
-  V a = detail::at_most(fabs(x), detail::Format<V>::kTailEnd / sqrt2);
-  V tail = detail::gaussian(a, -1, 2 * detail::tail_ratio(a * sqrt2));
-  return x < 0 ? 2 - tail : tail;
-}
-
-template <class V>
 TINYFLUX_INLINE V erf(V x) {
-  V a = detail::at_most(fabs(x), 6);
-  V near_zero = a * detail::polynomial(a * a, detail::Format<V>::kErf) + a;
-  return copysign(a < Lane<V>(0.875) ? near_zero : 1 - erfc(a), x);
+  using namespace detail;
+  V a = at_most(fabs(x), 6), square = a * a;
+  V near_zero = a * polynomial(square, Format<V>::kErf) + a;
+  // The tail is subtracted from one, which hides the rounding of the square.
+  Exponential<V> e(-square);
+  V factor = tail_ratio(a * std::numbers::sqrt2_v<Lane<V>>) * power_of_two(e.n + 1);
+  return copysign(a < Lane<V>(0.875) ? near_zero : 1 - (factor * e.fraction + factor), x);
 }
 
 // Trigonometry.
@@ -425,20 +439,29 @@ struct Angle {
   V sine, cosine;
 
   TINYFLUX_INLINE explicit Angle(V x) {
-    auto remainder = [](Vec<double> r, Vec<double> n) {
-      for (double piece : F::kHalfPi) r -= n * piece;
-      return r;
-    };
-    V a = fabs(x), rounded = a * (2 * std::numbers::inv_pi_v<Lane<V>>)+F::kRounder, r;
-    if constexpr (sizeof(Lane<V>) == 4) {
-      r = in_double(remainder, a, rounded - F::kRounder);
-    } else {
-      r = remainder(a, rounded - F::kRounder);
-    }
-    V z = r * r;
+    V a = fabs(x), rounded = a * (2 * std::numbers::inv_pi_v<Lane<V>>)+F::kRounder;
+    V r = remainder(a, rounded - F::kRounder), z = r * r;
     turns = bits(rounded);
     sine = polynomial(z, F::kSin) * (z * r) + r;
     cosine = polynomial(z, F::kCos) * z + 1;
+  }
+
+  // a - n pi / 2. Floats need either fused products or a detour through double.
+  TINYFLUX_INLINE static V remainder(V a, V n) {
+    auto subtract = [](Vec<double> r, Vec<double> count) {
+      for (double piece : F::kHalfPi) r -= count * piece;
+      return r;
+    };
+    if constexpr (sizeof(Lane<V>) == 8) {
+      return subtract(a, n);
+    } else {
+#ifdef TINYFLUX_HAS_FMA
+      for (float piece : F::kFusedHalfPi) a = fused_multiply_add(n, splat(-piece), a);
+      return a;
+#else
+      return in_double(subtract, a, n);
+#endif
+    }
   }
 
   // The sine of |x| plus `extra` quarter turns.
@@ -448,12 +471,17 @@ struct Angle {
   }
 };
 
+template <class V>
+[[gnu::noinline]] V from_libm(Lane<V> (*exact)(Lane<V>), V x) {
+  return lanewise(exact, x);
+}
+
 // `result`, with libm's value in the lanes whose argument is too large for `Angle`.
 template <class V>
 TINYFLUX_INLINE V with_large_angles(V result, V x, Lane<V> (*exact)(Lane<V>)) {
   Mask<V> large = fabs(x) > Format<V>::kLargestAngle;
-  if (fold(large, [](auto a, auto b) { return a | b; })) [[unlikely]] {
-    return large ? lanewise(exact, x) : result;
+  if (any(large)) [[unlikely]] {
+    return large ? from_libm(exact, x) : result;
   }
   return result;
 }
@@ -466,13 +494,13 @@ TINYFLUX_INLINE V times_sign(V value, V sign) {
 }  // namespace detail
 
 template <class V>
-inline V sin(V x) {
+TINYFLUX_INLINE V sin(V x) {
   V y = detail::times_sign(detail::Angle<V>(x).shifted_sine(0), x);
   return detail::with_large_angles(y, x, [](Lane<V> a) { return std::sin(a); });
 }
 
 template <class V>
-inline V cos(V x) {
+TINYFLUX_INLINE V cos(V x) {
   V y = detail::Angle<V>(x).shifted_sine(1);
   return detail::with_large_angles(y, x, [](Lane<V> a) { return std::cos(a); });
 }

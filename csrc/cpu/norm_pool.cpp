@@ -16,7 +16,7 @@
 // Attributes: `window`, `stride` and `pad`; and forward only, `relu`.
 #include "cpu/pool.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::norm_pool {
 namespace {
 
 constexpr int kNoWinner = 255;
@@ -117,4 +117,4 @@ const Register backward("norm_pool_backward", [](const Request& r) {
 });
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::norm_pool

@@ -11,17 +11,29 @@ constexpr bool within(Opcode opcode, Domain domain) {
   return domain == Domain::Any || (domain == Domain::Integer) == std::is_integral_v<T>;
 }
 
-template <class T, class Expression>
+// These take so few instructions that the loop around them is much of the cost.
+constexpr bool is_light(Opcode op) {
+  using enum Opcode;
+  return is_modular(op) || keeps_range(op) || op == chain || op == relu || op == where_positive;
+}
+
+template <class T, class Expression, bool Light>
 void apply(T* out, const Source<T>* values, const int* arguments, int64_t count) {
   const Source<T> a = values[arguments[0]], b = values[arguments[1]], c = values[arguments[2]];
-  for (int64_t i = 0; i < count; i += kLanes<T>) {
+  auto compute = [=](int64_t i, int64_t next) __attribute__((always_inline)) {
+    auto read = [=](Source<T> x) { return load(x.data + (next & x.mask) + (i & x.mask)); };
+    store(out + i + next,
+          Expression::template of<T>(read(a), read(b), read(c), Vec<T>{}, splat(T(1))));
+  };
+  constexpr int64_t step = Light && std::is_floating_point_v<T> ? 64 / sizeof(T) : kLanes<T>;
+  int64_t i = 0;
+  for (; i + step <= count; i += step) {
     // The processor's own prefetcher stops at each page, and idles during a program's other steps.
     __builtin_prefetch(out + i + 1024 / sizeof(T));
     __builtin_prefetch(a.data + (i & a.mask) + 4096 / sizeof(T), 0, 2);
-    store(out + i,
-          Expression::template of<T>(load(a.data + (i & a.mask)), load(b.data + (i & b.mask)),
-                                     load(c.data + (i & c.mask)), Vec<T>{}, splat(T(1))));
+    TINYFLUX_UNROLL for (int next = 0; next < step; next += kLanes<T>) compute(i, next);
   }
+  for (; step > kLanes<T> && i < count; i += kLanes<T>) compute(i, 0);
 }
 
 #define X(name, arity, domain, expression)                      \
@@ -38,9 +50,9 @@ TINYFLUX_OPERATORS(X)
 
 template <class T>
 StepFunction<T> step_function(Opcode opcode) {
-#define X(name, arity, domain, expression)                        \
-  if constexpr (within<T>(Opcode::name, Domain::domain)) {        \
-    if (opcode == Opcode::name) return apply<T, name##_operator>; \
+#define X(name, arity, domain, expression)                                                \
+  if constexpr (within<T>(Opcode::name, Domain::domain)) {                                \
+    if (opcode == Opcode::name) return apply<T, name##_operator, is_light(Opcode::name)>; \
   }
   TINYFLUX_OPERATORS(X)
 #undef X

@@ -8,8 +8,8 @@
 // Arrays are (N, C, ...) and not empty, with adjacent channels. `argmax` lies in memory as y or dy
 // does. Along an axis of length L with O outputs, output o covers
 //
-//   [o stride - pad, o stride - pad + window)   or, if adaptive,   [floor(o L / O), ceil((o + 1) L
-//   / O))
+//   [o stride - pad, o stride - pad + window)   or, if adaptive,
+//   [floor(o L / O), ceil((o + 1) L / O))
 //
 // clipped to [0, L), which must leave something. A mean divides by the size before clipping. A
 // maximum is NaN if any candidate is, and of equal candidates is the first in row-major order.
@@ -21,7 +21,7 @@
 //                        are empty for adaptive pooling.
 #include "cpu/pool.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::pool {
 namespace {
 
 template <class T, class Index>
@@ -175,4 +175,4 @@ const Register mean_pool("mean_pool", plan_mean<MeanPool>);
 const Register mean_pool_backward("mean_pool_backward", plan_mean<MeanPoolBackward>);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::pool

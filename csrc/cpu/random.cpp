@@ -20,6 +20,7 @@
 #include "cpu/sweep.h"
 
 namespace tinyflux::cpu {
+namespace random {
 namespace {
 
 enum { kOut, kState, kA, kB };
@@ -178,9 +179,10 @@ PlanPtr prepare(const Request& request) {
 const Register random("random", prepare);
 
 }  // namespace
+}  // namespace random
 
 void random_words(const philox::Word* state, int64_t first_block, int64_t count, uint32_t* words) {
-  generate(state, first_block, count, words);
+  random::generate(state, first_block, count, words);
 }
 
 }  // namespace tinyflux::cpu

@@ -5,10 +5,12 @@
 // Maximum and minimum propagate NaN. Across tiles, float32 is accumulated in float64.
 #include "cpu/fold.h"
 #include "cpu/interpreter.h"
-#include "cpu/library.h"
+#include "cpu/sweep.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::reduce {
 namespace {
+
+constexpr int64_t kMostKept = 1024;  // outputs in one tile
 
 template <class T>
 using Total = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
@@ -40,22 +42,32 @@ void fold_along_rows(Total<T>* totals, const T* data, int64_t stride, Tile tile)
   }
 }
 
+// Four rows at a time, so that memory is read nearly in order.
 template <class T, class F>
 void fold_down_columns(Total<T>* totals, const T* data, int64_t stride, Tile tile) {
-  constexpr int n = kLanes<T>;
   const F f;
-  for (int64_t c = 0; c < tile.columns; c += n) {
-    int64_t count = std::min<int64_t>(n, tile.columns - c), r = 0;
-    Vec<T> even = splat(F::template identity<T>()), odd = even;
-    for (; r + 2 <= tile.rows; r += 2) {
-      even = f(even, load(data + r * stride + c, count));
-      odd = f(odd, load(data + (r + 1) * stride + c, count));
-    }
-    if (r < tile.rows) even = f(even, load(data + r * stride + c, count));
-    T lanes[n];
-    store(lanes, f(even, odd));
-    for (int i = 0; i < n; ++i) totals[c + i] = f(totals[c + i], Total<T>(lanes[i]));
+  alignas(64) T lanes[kMostKept];
+  T* running = lanes;
+  const Vec<T> identity = splat(F::template identity<T>());
+  for (int64_t c = 0; c < tile.columns; c += kLanes<T>) store(running + c, identity);
+  const int64_t ahead = stride * std::max<int64_t>(4, 4096 / sizeof(T) / tile.columns);
+  int64_t r = 0;
+  for (; r + 4 <= tile.rows; r += 4, data += 4 * stride) {
+    sweep<T>(tile.columns, [=](auto at) {
+      auto row = [=](int i) {
+        at.look_ahead(data + i * stride, ahead);
+        return at.load(data + i * stride);
+      };
+      T* into = running + at.offset;
+      store(into, f(load(into), f(f(row(0), row(1)), f(row(2), row(3)))));
+    });
   }
+  for (; r < tile.rows; ++r, data += stride) {
+    sweep<T>(tile.columns, [=](auto at) {
+      store(running + at.offset, f(load(running + at.offset), at.load(data)));
+    });
+  }
+  for (int64_t c = 0; c < tile.columns; ++c) totals[c] = f(totals[c], Total<T>(running[c]));
 }
 
 template <class T>
@@ -130,7 +142,7 @@ class Reduce final : public Plan {
     tasks_.run([&](int64_t begin, int64_t end, int) {
       typename Interpreter<T>::Frame frame;
       interpreter_.begin(frame);
-      alignas(64) Total<T> totals[kMostKept + kLanes<T>];
+      alignas(64) Total<T> totals[kMostKept];
       for (int64_t task = begin; task < end; ++task) {
         int64_t group = task / parts_, part = task % parts_;
         fold_steps(frame, launch, group, steps_ * part / parts_, steps_ * (part + 1) / parts_,
@@ -152,8 +164,6 @@ class Reduce final : public Plan {
   }
 
  private:
-  static constexpr int64_t kMostKept = 1024;
-
   void choose_tile() {
     // A bare input is folded where it lies, in tiles as large as accuracy in T allows.
     int64_t capacity = bare_ ? 16384 : interpreter_.tile_capacity();
@@ -182,7 +192,7 @@ class Reduce final : public Plan {
                   int64_t begin, int64_t end, Total<T>* totals) const {
     char *origin[kMaxOperands], *pointers[kMaxOperands];
     int64_t kept = locate(launch, group, origin);
-    std::fill_n(totals, round_up(kept_step_, kLanes<T>), folds_.identity);
+    std::fill_n(totals, kept_step_, folds_.identity);
     for (int64_t step = begin; step < end; ++step) {
       int64_t first = step % reduced_tiles_ * reduced_step_;
       int64_t reduced = std::min(reduced_step_, nest_.reduced.size - first);
@@ -195,7 +205,8 @@ class Reduce final : public Plan {
         int64_t stride = nest_.rows().steps[1] / int64_t{sizeof(T)};
         fold_tile(totals, reinterpret_cast<const T*>(pointers[1]), stride, tile);
       } else {
-        fold_tile(totals, interpreter_.evaluate(frame, pointers, tile), tile.columns, tile);
+        fold_tile(totals, interpreter_.evaluate(frame, pointers, tile.rows, tile.columns),
+                  tile.columns, tile);
       }
     }
   }
@@ -227,4 +238,4 @@ class Reduce final : public Plan {
 const Register reduce("reduce", plan_for_program<Reduce>);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::reduce

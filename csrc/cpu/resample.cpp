@@ -2,8 +2,8 @@
 //
 //   resample  y, x
 //
-//   y[..., o, ...] = sum over starts[o] <= k < starts[o + 1] of weights[k] * x[..., sources[k],
-//   ...]
+//   y[..., o, ...] = sum over starts[o] <= k < starts[o + 1] of
+//                    weights[k] * x[..., sources[k], ...]
 //
 // The arrays are dense, with their axes in the same order in memory.
 //
@@ -12,7 +12,7 @@
 
 #include "cpu/sweep.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::resample {
 namespace {
 
 // The stride of an axis of length 1 says nothing of the order, so that is read from the longer one.
@@ -62,7 +62,7 @@ class Resample : public Plan {
       T sum = 0;
       for (; tap != taps + starts[o + 1]; ++tap) {
         sum += tap->weight * x[tap->offset];
-        asm("" : "+r"(tap));  // There are too few taps for the compiler's vector loop to pay.
+        conceal(tap);  // There are too few taps for the compiler's vector loop to pay.
       }
       y[o] = sum;
     }
@@ -97,4 +97,4 @@ PlanPtr prepare(const Request& request) {
 const Register resample("resample", prepare);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::resample

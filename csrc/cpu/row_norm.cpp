@@ -13,7 +13,7 @@
 #include "cpu/math.h"
 #include "cpu/sweep.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::row_norm {
 namespace {
 
 int64_t row_length(const Request& request, const Layout& x) {
@@ -201,4 +201,4 @@ const Register forward("row_norm", prepare_forward);
 const Register backward("row_norm_backward", prepare_backward);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::row_norm

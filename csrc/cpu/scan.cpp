@@ -15,7 +15,7 @@
 #include "cpu/library.h"
 #include "cpu/tiles.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::scan {
 namespace {
 
 // How many rows are scanned together, to hide the latency of each step.
@@ -145,4 +145,4 @@ PlanPtr prepare(const Request& request) {
 const Register scan("scan", prepare);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::scan

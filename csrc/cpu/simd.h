@@ -7,12 +7,16 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
 #define TINYFLUX_INLINE [[gnu::always_inline]] inline
+
+// For loops over arrays of vectors, which stay in registers only if every index is a constant.
+#define TINYFLUX_UNROLL _Pragma("GCC unroll 64")
 
 namespace tinyflux::cpu {
 
@@ -81,8 +85,37 @@ TINYFLUX_INLINE Vec<T> load(const T* from, int64_t count) {
 #endif
   if (count == kLanes<T>) return load(from);
   Vec<T> result{};
-  for (int i = 0; i < kLanes<T> && i < count; ++i) result[i] = from[i];
+  if constexpr (kLanes<T> > 4) {
+    std::memcpy(&result, from, count * sizeof(T));
+  } else {
+    for (int i = 0; i < kLanes<T> && i < count; ++i) result[i] = from[i];
+  }
   return result;
+}
+
+// The lower half of a vector's lanes, or with `Upper` the upper half.
+template <bool Upper, class V, int Lanes = sizeof(V) / sizeof(Lane<V>) / 2>
+TINYFLUX_INLINE Vec<Lane<V>, Lanes> half_of(V value) {
+  Vec<Lane<V>, Lanes> halves[2];
+  std::memcpy(halves, &value, sizeof value);
+  return halves[Upper];
+}
+
+// Stores fewer lanes than the vector has: a half if `count` has that bit, then a quarter, and so
+// on.
+template <class T, class V>
+TINYFLUX_INLINE void store_fewer(T* to, V value, int64_t count) {
+  constexpr int half = sizeof(V) / sizeof(T) / 2;
+  if constexpr (half == 1) {
+    if (count & 1) *to = value[0];
+  } else {
+    auto rest = half_of<false>(value);
+    if (count & half) {
+      std::memcpy(to, &rest, sizeof rest);
+      to += half, rest = half_of<true>(value);
+    }
+    store_fewer(to, rest, count);
+  }
 }
 
 // Stores the first `count` lanes, 0 to `kLanes<T>`.
@@ -92,9 +125,11 @@ TINYFLUX_INLINE void store(T* to, Vec<T> value, int64_t count) {
   if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(to, (1u << count) - 1, (__m512)value);
   if constexpr (sizeof(T) == 8) return _mm512_mask_storeu_pd(to, (1u << count) - 1, (__m512d)value);
 #endif
-  // AVX2's masked store is microcoded on AMD processors, and slower there than this loop.
-  if (count == kLanes<T>) return store(to, value);
-  for (int i = 0; i < kLanes<T> && i < count; ++i) to[i] = value[i];
+  // AVX2's masked store is microcoded on AMD processors, and slower there than this.
+  if (count == kLanes<T>) [[likely]] {
+    return store(to, value);
+  }
+  store_fewer(to, value, count);
 }
 
 // Combines the lanes pairwise with `combine`, which must accept vectors of every narrower width.
@@ -104,9 +139,7 @@ TINYFLUX_INLINE Lane<V> fold(V value, Combine combine) {
   if constexpr (lanes == 1) {
     return value[0];
   } else {
-    Vec<Lane<V>, lanes / 2> halves[2];
-    std::memcpy(halves, &value, sizeof value);
-    return fold(combine(halves[0], halves[1]), combine);
+    return fold(combine(half_of<false>(value), half_of<true>(value)), combine);
   }
 }
 
@@ -118,6 +151,15 @@ TINYFLUX_INLINE Lane<V> sum_lanes(V value) {
 template <class V>
 TINYFLUX_INLINE Lane<V> max_lanes(V value) {
   return fold(value, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Whether a comparison holds in any lane.
+template <class M>
+TINYFLUX_INLINE bool any(M mask) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(M) == 32) return _mm256_movemask_epi8((__m256i)mask);
+#endif
+  return fold(mask, [](auto a, auto b) { return a | b; });
 }
 
 // Applies a scalar function to each lane.

@@ -10,7 +10,7 @@
 //   log   whether y is the logarithm of the probabilities.
 #include "cpu/softmax.h"
 
-namespace tinyflux::cpu {
+namespace tinyflux::cpu::softmax {
 namespace {
 
 // Vectors run along the axis where it is innermost (*rows*), and otherwise across it (*columns*).
@@ -168,4 +168,4 @@ const Register forward("softmax", prepare<Forward>);
 const Register backward("softmax_backward", prepare<Backward>);
 
 }  // namespace
-}  // namespace tinyflux::cpu
+}  // namespace tinyflux::cpu::softmax

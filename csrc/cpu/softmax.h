@@ -13,8 +13,7 @@ struct Normalizers {
   Vec<T> sums;  // of exp(x - maximum), so NaN if the row holds a NaN or no finite maximum
 };
 
-// For `count` adjacent rows, at most `kLanes<T>`. Leaves exp(x - maximum) in `exponentials`, if
-// any.
+// For `count` adjacent rows, at most `kLanes<T>`. Any `exponentials` get exp(x - maximum).
 template <class T>
 Normalizers<T> find_normalizers(const T* x, int64_t count, int64_t length, T* exponentials,
                                 RowTotals<T>& totals) {

@@ -26,9 +26,4 @@ struct TileAccess {
   static TileAccess of(DType dtype);  // An int32_t or uint8_t buffer takes no float dtype.
 };
 
-// `memcpy` that bypasses the caches, and so saves reading the lines that it replaces. Other threads
-// are sure to see the bytes only after `end_streaming`.
-void stream(char* to, const char* from, int64_t bytes);
-void end_streaming();
-
 }  // namespace tinyflux::cpu

@@ -5,9 +5,6 @@
 
 #include "cpu/simd.h"
 
-// For loops over arrays of vectors, which stay in registers only if every index is a constant.
-#define TINYFLUX_UNROLL _Pragma("GCC unroll 64")
-
 namespace tinyflux::cpu {
 
 // Hides a value's origin. The optimiser otherwise rewrites a loop with an offset for each of its
@@ -50,13 +47,26 @@ TINYFLUX_INLINE V shuffle(V a, V b) {
 template <int Block, class V, int... I>
 TINYFLUX_INLINE void swap_blocks(V* rows, std::integer_sequence<int, I...> indices) {
   constexpr int lanes = sizeof...(I);
-  TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) {
-    if (i & Block) continue;
-    V upper = rows[i], lower = rows[i + Block];
-    rows[i] = shuffle<(I & Block ? lanes + I - Block : I)...>(upper, lower);
-    rows[i + Block] = shuffle<(I & Block ? lanes + I : I + Block)...>(upper, lower);
+  auto swap = [](V upper, V lower, V& first, V& second) __attribute__((always_inline)) {
+    first = shuffle<(I & Block ? lanes + I - Block : I)...>(upper, lower);
+    second = shuffle<(I & Block ? lanes + I : I + Block)...>(upper, lower);
+  };
+  if constexpr (Block == 2 && sizeof(Lane<V>) == 4) {
+    // Swapping single lanes takes two instructions on x86, and interleaving them one.
+    TINYFLUX_UNROLL for (int first = 0; first < lanes; first += 4) {
+      V *r = rows + first, low[2], high[2];
+      TINYFLUX_UNROLL for (int i = 0; i < 2; ++i) {
+        low[i] = shuffle<(I / 4 * 4 + I / 2 % 2 + I % 2 * lanes)...>(r[2 * i], r[2 * i + 1]);
+        high[i] = shuffle<(I / 4 * 4 + I / 2 % 2 + I % 2 * lanes + 2)...>(r[2 * i], r[2 * i + 1]);
+      }
+      swap(low[0], low[1], r[0], r[1]), swap(high[0], high[1], r[2], r[3]);
+    }
+  } else {
+    TINYFLUX_UNROLL for (int i = 0; i < lanes; ++i) {
+      if (!(i & Block)) swap(rows[i], rows[i + Block], rows[i], rows[i + Block]);
+    }
+    if constexpr (Block > 1) swap_blocks<Block / 2>(rows, indices);
   }
-  if constexpr (Block > 1) swap_blocks<Block / 2>(rows, indices);
 }
 
 template <class V, int Lanes>
@@ -79,14 +89,25 @@ TINYFLUX_INLINE void load_transposed(const T* from, int64_t stride, int64_t rows
   transpose(block);
 }
 
-// to[i * to_stride + j] = from[j * from_stride + i], for at most `kLanes<T>` rows and columns.
+// to[i * to_stride + j] = from[j * from_stride + i], for i below `rows` and j below `columns`.
 template <class T>
-inline void transpose_block(const T* from, int64_t from_stride, T* to, int64_t to_stride,
-                            int64_t rows, int64_t columns) {
-  Vec<T> block[kLanes<T>];
-  load_transposed(from, from_stride, rows, columns, block);
-  TINYFLUX_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < rows) store(to + i * to_stride, block[i], columns);
+inline void transpose_matrix(const T* from, int64_t from_stride, T* to, int64_t to_stride,
+                             int64_t rows, int64_t columns) {
+  constexpr int lanes = kLanes<T>;
+  for (int64_t j = 0; j < columns; j += lanes) {
+    const int64_t width = columns - j < lanes ? columns - j : lanes;
+    auto block = [&](int64_t i, int64_t height, int64_t width) __attribute__((always_inline)) {
+      Vec<T> square[lanes];
+      load_transposed(from + j * from_stride + i, from_stride, height, width, square);
+      T* row = to + i * to_stride + j;
+      TINYFLUX_UNROLL for (int r = 0; r < lanes; ++r) {
+        if (r < height) store(row, square[r], width);
+        conceal(row += to_stride);
+      }
+    };
+    int64_t i = 0;
+    for (; width == lanes && i + lanes <= rows; i += lanes) block(i, lanes, lanes);
+    for (; i < rows; i += lanes) block(i, rows - i < lanes ? rows - i : lanes, width);
   }
 }
 

@@ -52,7 +52,8 @@ def test_random_shapes_and_layouts(threads, launches):
         if np.prod(batch) * max(m * n * k / 100, m * n, m * k, k * n) <= 1e5:
             dtype, done = choice(rng, fx.float32, fx.float64), done + 1
             check(rng, operand(rng, (*batch, m, k), dtype), operand(rng, (*batch, k, n), dtype))
-    assert {variant for name, variant in launches if name == "gemm"} >= {"direct", "packed", "dots"}
+    variants = {variant for name, variant in launches if name == "gemm"}
+    assert variants >= {"direct", "packed", "dots", "rows"}
 
 
 @pytest.mark.parametrize("dtype", [fx.float32, fx.float64])
@@ -66,7 +67,7 @@ def test_every_tile_shape(dtype):
 
 
 @pytest.mark.parametrize("transposes", ["nn", "nt", "tn", "tt"])
-@pytest.mark.parametrize("sizes", [(130, 700, 600), (1, 4500, 300), (9, 5, 30000)])
+@pytest.mark.parametrize("sizes", [(130, 700, 600), (1, 4500, 301), (9, 5, 30000), (50, 43, 9000)])
 def test_several_blocks(sizes, transposes, threads):
     rng, (m, n, k) = np.random.default_rng(0), sizes
     a, b = (

@@ -9,7 +9,7 @@
 namespace tinyflux::cpu::attention {
 namespace {
 
-enum { kDq, kDk, kDv, kDbias, kDout = kBackwardInputs + kInputs, kOut, kStats };
+enum { kDq, kDk, kDv, kDbias, kDout = kBackwardInputs + kInputs, kSavedOut, kSavedStats };
 
 template <class T>
 class Backward final : public AttentionPlan<T> {
@@ -25,7 +25,7 @@ class Backward final : public AttentionPlan<T> {
         dv_(request, kDv),
         dbias_(request, kDbias),
         dout_(request, kDout),
-        out_(request, kOut),
+        out_(request, kSavedOut),
         rows_(group_size_ * queries_),
         width_(causal_ && keys_ <= 4 * kLine ? kLine / 2 : kLine),
         dbias_size_(request[kDbias].present() ? request[kDbias].size() : 0) {
@@ -145,7 +145,7 @@ class Backward final : public AttentionPlan<T> {
   }
 
   const T* stats(const Launch& launch, int64_t n, int64_t h, int64_t query) const {
-    return launch.get<T>(kStats) + 2 * ((n * heads_ + h) * queries_ + query);
+    return launch.get<T>(kSavedStats) + 2 * ((n * heads_ + h) * queries_ + query);
   }
 
   [[gnu::noinline]] void pack_queries(const Launch& launch, const Buffers& buffers, int64_t n,
@@ -268,14 +268,16 @@ class Backward final : public AttentionPlan<T> {
   // Down one vector's column, turns scores into the weights that the values met, and the gradients
   // of those into the scores' gradients.
   template <bool Drops>
-  [[gnu::noinline]] static void differentiate(int64_t rows, T* weights, T* slopes, const T* factors,
+  [[gnu::noinline]] static void differentiate(int64_t rows, T* __restrict weights,
+                                              T* __restrict slopes, const T* factors,
                                               const T* stats, const T* deltas) {
-    for (int64_t i = 0, at = 0; i < rows; ++i, at += kLine) {
-      const V weight = decay(load(weights + at) - stats[2 * i]);
-      const V factor = Drops ? load(factors + at) : splat(T(1));
-      store(weights + at, weight * factor);
-      store(slopes + at, weight * (load(slopes + at) * factor - deltas[i]));
-    }
+    for_each_decayed(
+        rows, [=](int64_t i) { return load(weights + i * kLine) - stats[2 * i]; },
+        [=](int64_t i, V weight) {
+          const V factor = Drops ? load(factors + i * kLine) : splat(T(1));
+          store(weights + i * kLine, weight * factor);
+          store(slopes + i * kLine, weight * (load(slopes + i * kLine) * factor - deltas[i]));
+        });
   }
 
   void add_to_dq(const Block& block, T* slopes, const Buffers& buffers, T scale, T* dqs) const {

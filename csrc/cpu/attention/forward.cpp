@@ -140,13 +140,11 @@ class Tiled final : public AttentionPlan<T> {
     }
     for (; j < keys; ++j) most[0] = larger(most[0], load(column + j * kLine));
     const V now = larger(larger(most[0], most[1]), larger(most[2], most[3]));
-    const V shift = now == kHidden<T> ? V{} : now, fading = decay(before - shift);
+    const V shift = now == kHidden<T> ? V{} : now, fading = decayed(before - shift);
     V sum{};
-    for (j = 0; j < keys; ++j) {
-      const V weight = decay(load(column + j * kLine) - shift);
-      store(column + j * kLine, weight);
-      sum += weight;
-    }
+    for_each_decayed(
+        keys, [=](int64_t key) { return load(column + key * kLine) - shift; },
+        [&](int64_t key, V weight) { store(column + key * kLine, weight), sum += weight; });
     store(largest, now);
     store(total, load(total) * fading + sum);
     return fading;
@@ -298,7 +296,7 @@ class FewQueries final : public AttentionPlan<T> {
     });
     const T largest = max_lanes(most), shift = largest == kHidden<T> ? 0 : largest;
     sweep<T>(block.keys, [&](auto at) {
-      const V weight = at.inside(decay(at.load(row) - shift));
+      const V weight = at.inside(decayed(at.load(row) - shift));
       at.store(row, weight);
       sum += weight;
     });

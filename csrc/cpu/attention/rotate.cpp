@@ -6,7 +6,7 @@
 // halves exchanged as `partner`, out = x cosine + partner sine.
 #include "cpu/sweep.h"
 
-namespace tinyflux::cpu::attention {
+namespace tinyflux::cpu::rotate {
 namespace {
 
 enum { kOut, kX, kCosine, kSine, kOperands };
@@ -65,4 +65,4 @@ PlanPtr prepare(const Request& request) {
 const Register rotate("rotate", prepare);
 
 }  // namespace
-}  // namespace tinyflux::cpu::attention
+}  // namespace tinyflux::cpu::rotate

@@ -21,20 +21,52 @@ inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
 
 // The size of the equal blocks, of at most `most`, that `count` splits into.
 constexpr int64_t even_blocks(int64_t count, int64_t most) {
-  return count > 0 ? ceil_div(count, ceil_div(count, most)) : 1;
+  return std::max<int64_t>(block_size(count, most, 4), 1);
 }
 
 // exp(x) for x up to about 0, in fewer operations than `exp`. It is zero well before it would be
 // subnormal, since every product with a subnormal weight takes a microcode assist.
-template <class V>
-TINYFLUX_INLINE V decay(V x) {
+// One such chain of operations would leave the processor waiting, so several advance together.
+template <class V, int N>
+TINYFLUX_INLINE void decay(V (&x)[N]) {
   using T = Lane<V>;
   using F = detail::Format<V>;
   constexpr T negligible = sizeof(T) == 4 ? -64 : -600, rounder = F::kRounder + F::kBias;
-  const V exponent = x * std::numbers::log2e_v<T> + rounder;
-  const V r = x - (exponent - rounder) * std::numbers::ln2_v<T>;
-  const V power = (V)(detail::bits(exponent) << F::kMantissa);
-  return x < negligible ? V{} : ((detail::polynomial(r, F::kExp) * r + 1) * r + 1) * power;
+  constexpr int terms = std::size(F::kExp);
+  V power[N], sum[N];
+  TINYFLUX_UNROLL for (int i = 0; i < N; ++i) {
+    const V exponent = x[i] * std::numbers::log2e_v<T> + rounder;
+    power[i] = x[i] < negligible ? V{} : (V)(detail::bits(exponent) << F::kMantissa);
+    x[i] = x[i] < negligible ? V{} : x[i] - (exponent - rounder) * std::numbers::ln2_v<T>;
+    sum[i] = splat(F::kExp[terms - 1]);
+  }
+  TINYFLUX_UNROLL for (int term = terms - 2; term >= -2; --term) {
+    TINYFLUX_UNROLL for (int i = 0; i < N; ++i) {
+      settle(sum[i] = sum[i] * x[i] + (term < 0 ? 1 : F::kExp[std::max(term, 0)]));
+    }
+  }
+  TINYFLUX_UNROLL for (int i = 0; i < N; ++i) x[i] = sum[i] * power[i];
+}
+
+template <class V>
+TINYFLUX_INLINE V decayed(V x) {
+  V one[] = {x};
+  decay(one);
+  return one[0];
+}
+
+// Calls `finish(i, decayed(exponent(i)))` for every i below `count`, in order.
+template <class Exponent, class Finish>
+TINYFLUX_INLINE void for_each_decayed(int64_t count, Exponent exponent, Finish finish) {
+  constexpr int together = 4;
+  int64_t i = 0;
+  for (; i + together <= count; i += together) {
+    decltype(exponent(i)) values[together];
+    TINYFLUX_UNROLL for (int j = 0; j < together; ++j) values[j] = exponent(i + j);
+    decay(values);
+    TINYFLUX_UNROLL for (int j = 0; j < together; ++j) finish(i + j, values[j]);
+  }
+  for (; i < count; ++i) finish(i, decayed(exponent(i)));
 }
 
 // A score with its bias. A hidden one stays hidden even if it is infinite or NaN.
@@ -153,7 +185,7 @@ class AttentionPlan : public Plan {
         store(tile + j, addend);
       }
     }
-    return fold(visible, [](auto a, auto b) { return a | b; });
+    return any(visible);
   }
 
   // Writes a row for each query: what dropout multiplies its weights by.

@@ -1,9 +1,7 @@
 // Copies and products around a tile, with their own forms where small heads would be slow.
 #pragma once
 
-#include <array>
-
-#include "cpu/microkernel.h"
+#include "cpu/gemm/microkernel.h"
 #include "cpu/transpose.h"
 
 namespace tinyflux::cpu::attention {
@@ -71,17 +69,23 @@ template <class T>
   }
 }
 
-// A shallow product keeps all of its columns of `b` in registers while the rows of `a` go by.
+// A shallow product keeps its columns of `b` in registers, if they fit, while the rows of `a` go
+// by.
 template <class T, int Depth, int Vectors>
 TINYFLUX_INLINE void shallow_columns(int64_t rows, const T* a, const T* b, T* tile) {
+  constexpr bool holds = Depth * Vectors + kRegisters / 4 + 2 <= kRegisters;
   Vec<T> right[Depth][Vectors];
-  TINYFLUX_UNROLL for (int i = 0; i < Depth * Vectors; ++i) {
-    right[i / Vectors][i % Vectors] = load(b + i / Vectors * kWidth<T> + i % Vectors * kLanes<T>);
-  }
+  auto fetch = [&](int d) __attribute__((always_inline)) {
+    TINYFLUX_UNROLL for (int j = 0; j < Vectors; ++j) {
+      right[d][j] = load(b + d * kWidth<T> + j * kLanes<T>);
+    }
+  };
+  TINYFLUX_UNROLL for (int d = 0; holds && d < Depth; ++d) fetch(d);
   auto pass = [&]<int Rows>() __attribute__((always_inline)) {
     for (; rows >= Rows; rows -= Rows, a += Rows * Depth, tile += Rows * kWidth<T>) {
       Vec<T> sums[Rows * Vectors] = {};
       TINYFLUX_UNROLL for (int d = 0; d < Depth; ++d) {
+        if (!holds) fetch(d);
         TINYFLUX_UNROLL for (int i = 0; i < Rows * Vectors; ++i) {
           sums[i] += a[i / Vectors * Depth + d] * right[d][i % Vectors];
           settle(sums[i]);
@@ -92,29 +96,25 @@ TINYFLUX_INLINE void shallow_columns(int64_t rows, const T* a, const T* b, T* ti
       }
     }
   };
-  pass.template operator()<kRegisters / 4 / Vectors>();  // enough sums to hide the latency
+  // Enough sums to hide the latency.
+  pass.template operator()<(holds ? kRegisters / 4 : 10) / Vectors>();
   pass.template operator()<1>();
 }
 
 template <class T, int Depth>
 void shallow_product(int64_t rows, int64_t width, const T* a, const T* b, T* tile) {
   int64_t j = 0;
-  if constexpr (2 * Depth + 4 <= kRegisters) {
-    for (; j + kLanes<T> < width; j += 2 * kLanes<T>) {
-      shallow_columns<T, Depth, 2>(rows, a, b + j, tile + j);
-    }
+  for (; j + kLanes<T> < width; j += 2 * kLanes<T>) {
+    shallow_columns<T, Depth, 2>(rows, a, b + j, tile + j);
   }
-  for (; j < width; j += kLanes<T>) shallow_columns<T, Depth, 1>(rows, a, b + j, tile + j);
+  if (j < width) shallow_columns<T, Depth, 1>(rows, a, b + j, tile + j);
 }
 
 // tile (rows, width) = a (rows, depth) @ b (depth, width), for a dense `a` and whole vectors.
 template <class T>
 void score(int64_t rows, int64_t width, int64_t depth, const T* a, const T* b, T* tile) {
-  static constexpr auto shallow = []<int... I>(std::integer_sequence<int, I...>) {
-    return std::array{shallow_product<T, I + 1>...};
-  }(std::make_integer_sequence<int, 8>());
-  if (depth > 0 && depth <= int64_t(shallow.size()))
-    return shallow[depth - 1](rows, width, a, b, tile);
+  if (depth == 4) return shallow_product<T, 4>(rows, width, a, b, tile);
+  if (depth == 8) return shallow_product<T, 8>(rows, width, a, b, tile);
   small_gemm<T>(rows, width, depth, {a, depth}, b, kWidth<T>, tile, kWidth<T>);
 }
 

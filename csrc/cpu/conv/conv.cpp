@@ -15,8 +15,7 @@
 //             operand, or for an image a dense bias with one axis. Nothing else overlaps the
 //             result.
 // Attributes  "stride", "pad" (before x) and "dilation", one per spatial axis; "groups"; and for
-// the
-//             first two "activation", an `Activation`.
+//             the first two "activation", an `Activation`.
 // Declines    every dtype but float32 and float64, and other layouts than these.
 #include "cpu/conv/plans.h"
 

@@ -19,6 +19,8 @@ Point attribute(const Request& request, const char* name, int64_t neutral) {
   return spatial(values.data(), values.data() + values.size(), neutral, neutral);
 }
 
+}  // namespace
+
 // The part of a patch that is inside the images.
 struct Overlap {
   Overlap(const Images& images, const Window& window, const Box& box)
@@ -39,8 +41,6 @@ struct Overlap {
   Point low, size;
   int64_t origin = 0;  // of pixel `low` in the images
 };
-
-}  // namespace
 
 void list_offsets(const Point& size, const Point& stride, int64_t origin, int64_t* offsets) {
   const int64_t width = size[3], step = stride[3];

@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
+#include "cpu/gemm/microkernel.h"
 #include "cpu/lookahead.h"
-#include "cpu/microkernel.h"
 
 namespace tinyflux::cpu {
 

@@ -10,15 +10,16 @@
 namespace tinyflux::cpu {
 namespace {
 
-constexpr int kOutputs = 8;
-constexpr int kMostRows = 49;
+constexpr int kStripWidth = 8;
+constexpr int kMostKernelRows = 49;
 
-// Up to `kOutputs` adjacent target pixels, and the rows of the kernel that fall inside the source.
+// Up to `kStripWidth` adjacent target pixels, and the rows of the kernel that fall inside the
+// source.
 template <class T>
 struct Strip {
   struct Row {
     const T *pixels, *weights;
-  } rows[kMostRows];
+  } rows[kMostKernelRows];
   int row_count;
   int64_t channels, pixel_stride;
   int64_t first;    // the offset within a row of the first pixel under the strip
@@ -35,7 +36,7 @@ void slide(const Strip<T>& strip) {
   const int64_t channels = strip.channels;
   for (int64_t next = 0; next < channels; next += kLanes<T>) {
     const int64_t c = std::min(next, channels - kLanes<T>);  // The last vector overlaps.
-    Vec<T> sums[kOutputs];
+    Vec<T> sums[kStripWidth];
     const Vec<T> bias = strip.bias ? load(strip.bias + c) : Vec<T>{};
     TINYFLUX_UNROLL for (Vec<T>& sum : sums) sum = bias;
     for (int r = 0; r < strip.row_count; ++r) {
@@ -45,10 +46,10 @@ void slide(const Strip<T>& strip) {
       const T* from = strip.rows[r].pixels + strip.first + c;
       unsigned inside = strip.inside;
       conceal(inside);
-      TINYFLUX_UNROLL for (int j = 0; j < (kOutputs - 1) * Stride + Width; ++j) {
+      TINYFLUX_UNROLL for (int j = 0; j < (kStripWidth - 1) * Stride + Width; ++j) {
         if (inside >> j & 1) [[likely]] {
           const Vec<T> pixel = load(from);
-          TINYFLUX_UNROLL for (int i = 0; i < kOutputs; ++i) {
+          TINYFLUX_UNROLL for (int i = 0; i < kStripWidth; ++i) {
             if (int t = j - i * Stride; 0 <= t && t < Width) sums[i] += pixel * weights[t];
           }
         }
@@ -57,7 +58,7 @@ void slide(const Strip<T>& strip) {
     }
     T* to = strip.out + c;
     const Vec<T> least = splat(strip.least);
-    TINYFLUX_UNROLL for (int i = 0; i < kOutputs; ++i, to += channels) {
+    TINYFLUX_UNROLL for (int i = 0; i < kStripWidth; ++i, to += channels) {
       if (i == strip.length) break;
       if (strip.accumulates) sums[i] += load(to);
       store(to, sums[i] < least ? least : sums[i]);
@@ -70,9 +71,9 @@ class SlidingPlan : public Plan {
  public:
   explicit SlidingPlan(const Convolution& conv)
       : conv_(conv),
-        strips_(ceil_div(conv.target().size[3], kOutputs)),
+        strips_(ceil_div(conv.target().size[3], kStripWidth)),
         partition_(volume(conv.target().size) / conv.target().size[3] * strips_,
-                   kOutputs * conv.groups * (2 + conv.taps / 8), conv.threads),
+                   kStripWidth * conv.groups * (2 + conv.taps / 8), conv.threads),
         weights_(reserve<T>(conv.weight_size())) {
     variant = "sliding";
     static constexpr decltype(slide_) kernels[][2] = {{slide<T, 3, 1>, slide<T, 3, 2>},
@@ -120,10 +121,10 @@ class SlidingPlan : public Plan {
       weights += conv_.kernel[3] * strip.channels;
     });
 
-    for (int64_t w = begin * kOutputs; w < end * kOutputs; w += kOutputs) {
+    for (int64_t w = begin * kStripWidth; w < end * kStripWidth; w += kStripWidth) {
       const int64_t left = first[3] + w * conv_.stride[3];
       strip.first = left * strip.pixel_stride, strip.inside = pixels_inside(left, source.size[3]);
-      strip.length = std::min<int64_t>(kOutputs, size[3] - w);
+      strip.length = std::min<int64_t>(kStripWidth, size[3] - w);
       strip.out = launch.get<T>(0) + (row * size[3] + w) * strip.channels;
       slide_(strip);
       if (conv_.activation > Activation::Relu)
@@ -144,8 +145,9 @@ PlanPtr plan_sliding(const Convolution& conv) {
   const int64_t width = conv.kernel[3];
   const bool pass =
       conv.pass == Pass::Forward || (conv.pass == Pass::InputGradient && !conv.is_strided());
-  const bool kernel = (width == 3 || width == 5 || width == 7) && conv.taps / width <= kMostRows &&
-                      conv.stride[3] <= 2 && conv.dilation[3] == 1;
+  const bool kernel = (width == 3 || width == 5 || width == 7) &&
+                      conv.taps / width <= kMostKernelRows && conv.stride[3] <= 2 &&
+                      conv.dilation[3] == 1;
   const bool channels = conv.inputs == 1 && conv.outputs == 1 && conv.groups >= conv.lanes() &&
                         conv.source().channel_stride == 1 &&
                         (conv.addend_stride == 0 || conv.groups % conv.lanes() == 0);

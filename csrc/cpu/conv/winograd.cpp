@@ -9,9 +9,8 @@
 #include "cpu/conv/plans.h"
 
 namespace tinyflux::cpu {
+namespace winograd {
 namespace {
-
-using namespace winograd;
 
 // Rough cycles to transform one vector's worth of tiles or filters.
 constexpr double kTileCycles = 200, kFilterCycles = 200;
@@ -394,6 +393,7 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
 };
 
 }  // namespace
+}  // namespace winograd
 
 bool winograd_wins(const Convolution& conv) {
   if (conv.kernel != Point{1, 1, 3, 3} || conv.is_strided() || conv.dilation != Point{1, 1, 1, 1}) {
@@ -405,15 +405,16 @@ bool winograd_wins(const Convolution& conv) {
   const double filters =
       conv.pass == Pass::InputGradient ? inputs * conv.outputs : outputs * conv.inputs;
   const double direct = filters * (5.2 * volume(conv.target().size) + 60);
-  const double tiles = volume(tile_grid(conv.target()));
+  const double tiles = volume(winograd::tile_grid(conv.target()));
+  using winograd::kFilterCycles, winograd::kTileCycles;
   return filters * (21 * tiles + kFilterCycles) + kTileCycles * tiles * (inputs + outputs) < direct;
 }
 
 PlanPtr plan_winograd(const Convolution& conv) {
   if (conv.pass == Pass::WeightGradient) {
-    return plan_for_float<WinogradGradientPlan>(conv.dtype, conv);
+    return plan_for_float<winograd::WinogradGradientPlan>(conv.dtype, conv);
   }
-  return plan_for_float<WinogradPlan>(conv.dtype, conv);
+  return plan_for_float<winograd::WinogradPlan>(conv.dtype, conv);
 }
 
 }  // namespace tinyflux::cpu

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cpu/transpose.h"
+#include "cpu/sweep.h"
 
 namespace tinyflux::cpu {
 namespace {
@@ -87,6 +87,31 @@ void dot_gemm(int64_t m, int64_t n, int64_t k, const T* a, int64_t a_stride, con
   for (int64_t i = 0; i < m; ++i) activate(epilogue.activation, c + i * c_stride, n);
 }
 
+template <class T>
+void add_rows(int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c, const Epilogue<T>& epilogue) {
+  epilogue.addend ? copy_row(epilogue.addend, n, c) : zero_row(c, n);
+  auto pass = [&]<int Rows>() {
+    for (; k >= Rows; k -= Rows, a = a.from(0, Rows), b = b.from(Rows, 0)) {
+      Vec<T> factors[Rows];
+      for (int p = 0; p < Rows; ++p) factors[p] = splat(epilogue.scale * *a.from(0, p).data);
+      sweep<T>(n, [=](auto at) {
+        Vec<T> sum = at.load(c);
+        TINYFLUX_UNROLL for (int p = 0; p < Rows; ++p) {
+          sum += factors[p] * at.load(b.from(p, 0).data);
+        }
+        at.store(c, sum);
+      });
+    }
+  };
+  pass.template operator()<8>();
+  pass.template operator()<1>();
+  activate(epilogue.activation, c, n);
+}
+
+template void add_rows(int64_t, int64_t, Matrix<float>, Matrix<float>, float*,
+                       const Epilogue<float>&);
+template void add_rows(int64_t, int64_t, Matrix<double>, Matrix<double>, double*,
+                       const Epilogue<double>&);
 template void dot_gemm(int64_t, int64_t, int64_t, const float*, int64_t, const float*, int64_t,
                        float*, int64_t, const Epilogue<float>&);
 template void dot_gemm(int64_t, int64_t, int64_t, const double*, int64_t, const double*, int64_t,

@@ -12,6 +12,22 @@
 namespace tinyflux::cpu {
 namespace {
 
+constexpr int kStrip = tile_rows(kTileVectors);
+
+// Lays a (m, k) out as column-major strips, each as tall as a tile. Row i's starts at `i * k`.
+template <class T>
+void pack_strips(int64_t m, int64_t k, Matrix<T> a, T* packed) {
+  const int64_t whole = a.row_stride == 1 ? m - m % kStrip : 0;
+  for (int64_t p = 0; p < k; ++p, packed += kStrip, a = a.from(0, 1)) {
+    for (int64_t i = 0; i < whole; i += kStrip) {
+      std::memcpy(packed + i * k, a.data + i, kStrip * sizeof(T));
+    }
+    for (int64_t i = whole; i < m; i += kStrip) {
+      for (int r = 0; r < kStrip && i + r < m; ++r) packed[i * k + r] = *a.from(i + r, 0).data;
+    }
+  }
+}
+
 template <class T>
 class GemmPlan : public Plan {
  public:
@@ -27,9 +43,13 @@ class GemmPlan : public Plan {
         staged_(s_.staged()),
         // The extra line keeps the rows of a packed `a` out of each other's cache sets.
         a_stride_(round_up(s_.block_k, kLanes<T>) | 64 / sizeof(T)) {
-    variant = s_.dots ? "dots" : splits_ > 1 ? "split" : s_.pack_b ? "packed" : "direct";
+    variant = s_.method == GemmSchedule::kDots   ? "dots"
+              : s_.method == GemmSchedule::kRows ? "rows"
+              : splits_ > 1                      ? "split"
+              : s_.pack_b                        ? "packed"
+                                                 : "direct";
     if (s_.pack_b) reserve<Packed>(1);
-    packed_a_ = reserve<T>(s_.pack_a ? s_.block_m * a_stride_ : 0);
+    packed_a_ = reserve<T>(s_.pack_a ? round_up(s_.block_m, kStrip) * a_stride_ : 0);
     packed_b_ = reserve<T>(s_.pack_b ? packed_size<T>(s_.block_k, s_.block_n) : 0);
     worker_bytes_ = workspace;
     workspace *= s_.workers;
@@ -65,6 +85,14 @@ class GemmPlan : public Plan {
   struct Product {
     T* out;
     Matrix<T> a, b, addend;
+  };
+
+  struct Block {
+    int64_t m, n, k;
+    Matrix<T> a, b;
+    T* c;
+    int64_t c_stride;
+    Epilogue<T> epilogue;
   };
 
   // Returns `index % count` and leaves the quotient. Small products cannot afford idle divisions.
@@ -124,23 +152,48 @@ class GemmPlan : public Plan {
         }
         for (int64_t i = 0; i < m; i += s_.block_m) {
           const int64_t rows = std::min(s_.block_m, m - i);
-          Matrix<T> left = a.from(i, p);
-          if (s_.pack_a) {
-            copy_matrix(rows, depth, left, packed_a, a_stride_);
-            left = {packed_a, a_stride_};
+          Lookahead ahead;
+          if (s_.prefetch_a) {
+            auto expect = [&](Matrix<T> x, int64_t height, int64_t width) {
+              ahead.add(x.data, height, x.row_stride, width, x.column_stride);
+            };
+            const int64_t deeper = std::min(s_.block_k, k - p - depth);
+            i + rows < m ? expect(a.from(i + rows, p), std::min(s_.block_m, m - i - rows), depth)
+                         : expect(a.from(0, p + depth), std::min(s_.block_m, m), deeper);
+            if (s_.prefetch_b) {  // Each block of rows fetches its share.
+              const int64_t first = deeper * i / m, last = deeper * (i + rows) / m;
+              expect(b.from(p + depth + first, j), last - first, columns);
+            }
+            ahead.spread_over(ceil_div(rows, tile_rows_for<T>(columns)) *
+                              ceil_div(columns, kPanel<T>));
           }
-          T* to = c + i * c_stride + j;
-          if (s_.dots) {
-            dot_gemm(rows, columns, depth, left.data, left.row_stride, right.data,
-                     right.column_stride, to, c_stride, stage.from(i, j));
-          } else if (s_.pack_b) {
-            packed_gemm(rows, columns, depth, left, packed_b, to, c_stride, stage.from(i, j));
-          } else {
-            small_gemm(rows, columns, depth, left, right.data, right.row_stride, to, c_stride,
-                       stage.from(i, j));
-          }
+          multiply_block({rows, columns, depth, a.from(i, p), right, c + i * c_stride + j, c_stride,
+                          stage.from(i, j)},
+                         packed_a, packed_b, s_.prefetch_a ? &ahead : nullptr);
         }
       }
+    }
+  }
+
+  TINYFLUX_INLINE void multiply_block(const Block& block, T* packed_a, const T* packed_b,
+                                      Lookahead* ahead) const {
+    const int64_t m = block.m, n = block.n, k = block.k, c_stride = block.c_stride;
+    Matrix<T> a = block.a, b = block.b;
+    if (s_.method == GemmSchedule::kRows) return add_rows(n, k, a, b, block.c, block.epilogue);
+    if (s_.method == GemmSchedule::kDots) {
+      if (s_.pack_a)
+        copy_matrix(m, k, std::exchange(a, {packed_a, a_stride_}), packed_a, a_stride_);
+      return dot_gemm(m, n, k, a.data, a.row_stride, b.data, b.column_stride, block.c, c_stride,
+                      block.epilogue);
+    }
+    if (s_.pack_a) pack_strips(m, k, a, packed_a);
+    for (int64_t i = 0, rows; i < m; i += rows) {
+      rows = s_.pack_a ? std::min<int64_t>(kStrip, m - i) : m;
+      if (s_.pack_a) a = {packed_a + i * k, 1, kStrip};
+      T* c = block.c + i * c_stride;
+      const Epilogue<T> epilogue = block.epilogue.from(i, 0);
+      s_.pack_b ? packed_gemm(rows, n, k, a, packed_b, c, c_stride, epilogue, ahead)
+                : small_gemm(rows, n, k, a, b.data, b.row_stride, c, c_stride, epilogue, ahead);
     }
   }
 

@@ -70,10 +70,12 @@ constexpr int64_t kFirstLevelBytes = 32 << 10;
 constexpr int64_t kChunksPerThread = 4;
 constexpr double kForkCycles = 5000;
 
+using Method = GemmSchedule::Method;
+
 class Scheduler {
  public:
-  Scheduler(const GemmShape& shape, bool dots)
-      : s_{shape, dots},
+  Scheduler(const GemmShape& shape, Method method)
+      : s_{shape, method},
         cache_(kCacheBytes / shape.itemsize),
         lanes_(kVectorBytes / shape.itemsize),
         panel_(kTileVectors * lanes_),
@@ -86,9 +88,12 @@ class Scheduler {
       return std::max<int64_t>(std::min(total, round_up(ceil_div(total, parts), multiple)), 1);
     };
     s_.task_m = part(shape.m, m_parts, 2);
-    s_.task_n = part(shape.n, n_parts, s_.dots ? 4 : lanes_);
+    s_.task_n = part(shape.n, n_parts, s_.method == Method::kDots ? 4 : lanes_);
     s_.task_k = part(shape.k, k_parts, lanes_);
-    s_.dots ? block_dots() : block_tiles();
+    s_.block_m = s_.task_m, s_.block_n = s_.task_n, s_.block_k = s_.task_k;
+    const double task = s_.method == Method::kTiles  ? block_tiles()
+                        : s_.method == Method::kDots ? block_dots()
+                                                     : block_rows();
 
     int64_t tasks = shape.batch_size() * ceil_div(shape.m, s_.task_m) *
                     ceil_div(shape.n, s_.task_n) * s_.splits();
@@ -97,7 +102,6 @@ class Scheduler {
     s_.workers = std::min<int64_t>(threads, chunks);
 
     double tasks_each = ceil_div(chunks, s_.workers) * s_.tasks_per_chunk;
-    double task = s_.dots ? dots_cycles() : tiles_cycles();
     bool keeps_b = shape.batch.empty() && s_.task_n == shape.n && s_.block_n == shape.n &&
                    s_.block_k >= shape.k;
     s_.cycles = tasks_each * task + (keeps_b ? 1 : tasks_each) * pack_b_cycles();
@@ -108,57 +112,72 @@ class Scheduler {
   }
 
  private:
-  void block_dots() {
-    s_.pack_a = s_.shape.a.column != 1, s_.pack_b = false;
-    s_.block_m = s_.task_m, s_.block_n = s_.task_n;
+  // Each `block_` function sets the blocking for its method, and returns the cycles of one task.
+  double block_rows() {
+    s_.block_n = block_size(s_.task_n, kFirstLevelBytes / 2 / s_.shape.itemsize, lanes_);
+    // Every piece of a row costs a wait for the hardware's prefetcher to pick it up.
+    const double pieces = ceil_div(s_.task_n, s_.block_n);
+    return 40 + (1.5 * ceil_div(s_.task_n, lanes_) + (s_.block_n < s_.shape.n ? 100 : 2) * pieces) *
+                    s_.task_k;
+  }
+
+  double block_dots() {
+    s_.pack_a = s_.shape.a.column != 1;
     const int64_t kept = s_.pack_a ? s_.task_m : std::min(s_.task_m, s_.task_n);
     s_.block_k = block_size(s_.task_k, std::max<int64_t>(cache_ / 4 / kept, 64), lanes_);
-  }
 
-  void block_tiles() {
-    const GemmShape& shape = s_.shape;
-    auto near = [&](int64_t stride) {
-      return std::abs(stride) * s_.task_k * shape.itemsize <= kFirstLevelBytes;
-    };
-    // b is as good as packed if its rows are aligned, and enough of them lie within a few pages.
-    const int64_t compact_rows = cache_ * 2 / 5 / std::max<int64_t>(std::abs(shape.b.row), 1);
-    const bool spread = compact_rows < std::min<int64_t>(s_.task_k, 256);
-    const bool misaligned = shape.b.row % lanes_ != 0 && s_.task_m > 16 * rows_;
-    const bool reused = s_.task_m > 4 * rows_;
-    // A weight gradient: both operands run across a long depth, and the result fits the cache. A
-    // shallow block of their rows is then read in order, and used where it lies.
-    const bool shallow =
-        shape.a.column != 1 && shape.b.column == 1 && !misaligned &&
-        s_.task_m * s_.task_n <= cache_ / 3 &&
-        std::max(std::abs(shape.a.column), std::abs(shape.b.row)) * shape.itemsize > 1024;
-    s_.pack_b = shape.b.column != 1 || (reused && !shallow && (spread || misaligned));
-    s_.pack_a = shape.a.column != 1 && !shallow && !near(shape.a.column) && s_.task_n > 2 * panel_;
-    s_.block_m = s_.pack_a ? std::min<int64_t>(s_.task_m, 96) : s_.task_m;
-
-    if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
-      // A b that is used only once is streamed: a few long rows at a time.
-      s_.block_k = block_size(s_.task_k, 32, 1);
-      s_.block_n = block_size(s_.task_n, kFirstLevelBytes / 2 / shape.itemsize, panel_);
-      return;
-    }
-    // A block of b lives in the second-level cache, and a tile's rows of a in the first.
-    int64_t depth = shape.a.column == 1 ? 512 : s_.pack_a ? 256 : 128;
-    if (shape.b.column == 1 && s_.task_m <= 96 && s_.task_n > 8 * panel_) {
-      // Packing a b that few rows use is most of the work, and goes faster in longer rows.
-      depth = s_.task_m <= 48 ? 64 : 128;
-    }
-    if (shallow) depth = 64;
-    if (!s_.pack_b && shape.n > panel_) depth = std::clamp<int64_t>(compact_rows, 64, depth);
-    s_.block_k = block_size(s_.task_k, depth, lanes_);
-    s_.block_n = block_size(s_.task_n, cache_ / 2 / s_.block_k, panel_);
-  }
-
-  double dots_cycles() const {
     double vectors = ceil_div(s_.task_k, lanes_), results = double(s_.task_m) * s_.task_n;
     double reading = (s_.task_m + s_.task_n) * vectors * 2;
     double packing = s_.pack_a ? double(s_.task_m) * s_.task_k : 0;
-    return 40 + results * (0.62 * vectors + 4 * ceil_div(s_.task_k, s_.block_k)) + reading +
+    double each = s_.task_n < 4 ? 0.7 : 0.62;  // Its tile is wider than it is tall.
+    return 40 + results * (each * vectors + 4 * ceil_div(s_.task_k, s_.block_k)) + reading +
            packing;
+  }
+
+  double block_tiles() {
+    const GemmShape& shape = s_.shape;
+    const int64_t m = s_.task_m, n = s_.task_n, k = s_.task_k;
+    auto near = [&](int64_t stride) {
+      return std::abs(stride) * k * shape.itemsize <= kFirstLevelBytes;
+    };
+    // b is as good as packed if its rows are aligned, and enough of them lie within a few pages.
+    const int64_t compact_rows = cache_ * 2 / 5 / std::max<int64_t>(std::abs(shape.b.row), 1);
+    const bool spread = compact_rows < std::min<int64_t>(k, 256);
+    const bool misaligned = shape.b.row % lanes_ != 0 && m > 16 * rows_;
+    const bool reused = m > 4 * rows_;
+    const bool much_reused = m > 32 * rows_ && shape.n > panel_ && !near(shape.b.row);
+    // A narrow weight gradient: both operands run across the depth, and are used too little to be
+    // worth packing. A shallow block of their rows is read in order, and used where it lies.
+    const bool shallow = shape.a.column != 1 && shape.b.column == 1 && !misaligned &&
+                         m * n <= std::min(cache_ / 3, 2 * panel_ * (m + n));
+    s_.pack_b =
+        shape.b.column != 1 || (reused && !shallow && (spread || misaligned || much_reused));
+    s_.pack_a = shape.a.column != 1 && !shallow && !near(shape.a.column) && n > 2 * panel_;
+    s_.prefetch_a = s_.prefetch_b = false;
+
+    if (!s_.pack_b && !reused && !near(shape.b.row) && shape.n > panel_) {
+      // A b that is used only once is streamed: a few long rows at a time.
+      s_.block_k = block_size(k, m <= rows_ ? 16 : 32, 1);
+      s_.block_n = block_size(n, kFirstLevelBytes / 2 / shape.itemsize, panel_);
+      return tiles_cycles();
+    }
+    // A block of b lives in the second-level cache, and a tile's rows of a in the first.
+    int64_t depth = shape.a.column == 1 ? 512 : s_.pack_a ? kCacheBytes / 4096 : 128;
+    if (shape.b.column == 1 && m <= 96 && n > 8 * panel_) {
+      // Packing a b that few rows use is most of the work, and goes faster in longer rows.
+      depth = m <= 48 ? 64 : 128;
+    }
+    if (shallow) depth = 64;
+    if (!s_.pack_b && shape.n > panel_) depth = std::clamp<int64_t>(compact_rows, 64, depth);
+    s_.block_k = block_size(k, depth, lanes_);
+    s_.block_n = block_size(n, cache_ / 2 / s_.block_k, panel_);
+
+    // Operands that overflow the cache arrive a block ahead, if there is room for two blocks.
+    s_.prefetch_a = reused && n > panel_ && m * (k + n) + k * n > 2 * cache_;
+    s_.prefetch_b = s_.prefetch_a && shape.a.column != 1 && s_.block_k * s_.block_n <= cache_ / 4;
+    if (s_.pack_a || s_.prefetch_a) s_.block_m = std::min(m, (shape.a.column == 1 ? 4 : 8) * rows_);
+    if (shallow) s_.block_m = m;
+    return tiles_cycles();
   }
 
   double tiles_cycles() const {
@@ -181,7 +200,7 @@ class Scheduler {
 
   double finish_cycles() const {
     const GemmShape& shape = s_.shape;
-    double each = 4.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 2);
+    double each = 4.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 5);
     return 50 + double(shape.batch_size()) * shape.m * (10 + shape.n * each);
   }
 
@@ -198,9 +217,12 @@ GemmSchedule schedule_gemm(const Request& request) {
   };
   const GemmShape given(request);
   for (const GemmShape& shape : {given.folded(), given.transposed().folded()}) {
-    for (bool dots : {false, true}) {
-      if (dots && (shape.b.row != 1 || (shape.a.column != 1 && shape.m > 16))) continue;
-      Scheduler scheduler(shape, dots);
+    const bool dots = shape.b.row == 1 && (shape.a.column == 1 || shape.m <= 16);
+    const bool rows =
+        shape.m == 1 && shape.b.column == 1 && shape.n * shape.itemsize >= 8 * kVectorBytes;
+    for (Method method : {rows ? Method::kRows : Method::kTiles, Method::kDots}) {
+      if (method == Method::kDots && !dots) continue;
+      Scheduler scheduler(shape, method);
       const GemmSchedule& alone = scheduler.cut(1, 1, 1, 1);
       consider(alone);
       int threads = std::min<double>(request.threads, alone.cycles / kForkCycles);

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/microkernel.h"
+#include "cpu/gemm/microkernel.h"
 
 namespace tinyflux::cpu {
 
@@ -38,9 +38,12 @@ struct GemmShape {
 };
 
 struct GemmSchedule {
+  enum Method { kTiles, kDots, kRows };  // the micro-kernel, `dot_gemm` or `add_rows`
+
   GemmShape shape;
-  bool dots = false;  // `dot_gemm`, or else the micro-kernel
+  Method method;
   bool pack_a = false, pack_b = false;
+  bool prefetch_a = false, prefetch_b = false;  // the next block, while this one is multiplied
 
   // One task's share of a product, and the part of that which is worked on at a time.
   int64_t task_m = 1, task_n = 1, task_k = 1;

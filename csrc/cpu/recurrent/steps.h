@@ -133,21 +133,17 @@ class Steps : public Plan {
         const Matrix<T> b = gate_matrix(weight, gate).from(0, unit);
         const Epilogue<T> epilogue{p.addend ? p.addend + gate * p.addend_step : nullptr,
                                    p.addend_stride};
-        for (int64_t n = rows.begin, count; n < rows.end; n += count) {
-          count = next_tile_rows(rows.end - n, most);
-          const Matrix<T> a{p.a + n * p.a_stride + gate * p.a_step, p.a_stride};
-          T* c = p.c + n * p.c_stride + gate * p.c_step + unit;
-          ahead.step();
-          if (packs_) {
-            packed_gemm(count, width, units_, a, panel(launch, gate, unit), c, p.c_stride,
-                        epilogue.from(n, unit));
-          } else if (forward_) {
-            dot_gemm(count, width, units_, a.data, a.row_stride, b.data, units_, c, p.c_stride,
-                     epilogue.from(n, unit));
-          } else {
-            small_gemm(count, width, units_, a, b.data, units_, c, p.c_stride,
-                       epilogue.from(n, unit));
-          }
+        const Matrix<T> a{p.a + rows.begin * p.a_stride + gate * p.a_step, p.a_stride};
+        T* c = p.c + rows.begin * p.c_stride + gate * p.c_step + unit;
+        if (packs_) {
+          packed_gemm(rows.size(), width, units_, a, panel(launch, gate, unit), c, p.c_stride,
+                      epilogue.from(rows.begin, unit), &ahead);
+        } else if (forward_) {
+          dot_gemm(rows.size(), width, units_, a.data, a.row_stride, b.data, units_, c, p.c_stride,
+                   epilogue.from(rows.begin, unit));
+        } else {
+          small_gemm(rows.size(), width, units_, a, b.data, units_, c, p.c_stride,
+                     epilogue.from(rows.begin, unit), &ahead);
         }
       }
     }

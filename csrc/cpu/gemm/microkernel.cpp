@@ -1,4 +1,4 @@
-#include "cpu/microkernel.h"
+#include "cpu/gemm/microkernel.h"
 
 #include <array>
 #include <utility>
@@ -92,11 +92,21 @@ void one_tile(const Tile<T>& tile, int tail) {
   kernel.write(0, tail);
 }
 
+// The rows of c have until the end of the tile to arrive.
+template <class T>
+[[gnu::noinline]] void prefetch_for_tile(T* c, int rows, int64_t c_stride, Lookahead& ahead) {
+  for (int i = 0; i < rows; ++i, c += c_stride) {
+    for (int j = kPanel<T> - 1; j >= 0; j -= 64 / sizeof(T)) __builtin_prefetch(c + j, 1);
+  }
+  ahead.step();
+}
+
 // A row of tiles, `columns` wide in whole panels. The panel at column j is at `b + j * b_scale`.
 template <class T, int Rows>
-void row_of_tiles(const Tile<T>& tile, int64_t columns, int64_t b_scale) {
+void row_of_tiles(const Tile<T>& tile, int64_t columns, int64_t b_scale, Lookahead* ahead) {
   Microkernel<T, Rows, kTileVectors, false> kernel(tile);
   for (int64_t j = 0; j < columns; j += kPanel<T>) {
+    if (ahead) prefetch_for_tile(tile.c + j, Rows, tile.c_stride, *ahead);
     kernel.multiply(tile.b + j * b_scale);
     kernel.write(j);
     conceal(j);
@@ -165,7 +175,7 @@ void map_in_place(T* values, int64_t count, Function function) {
 // Crosses c one row of tiles at a time, so that those rows of `a` stay in the first-level cache.
 template <class T, bool Packed>
 void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride,
-                     T* c, int64_t c_stride, const Epilogue<T>& epilogue) {
+                     T* c, int64_t c_stride, const Epilogue<T>& epilogue, Lookahead* ahead) {
   static constexpr auto kernels = list_kernels<1>(
       []<int Rows, int>() { return row_of_tiles<T, std::min(Rows, tile_rows(kTileVectors))>; });
   const int most = tile_rows_for<T>(n);
@@ -184,11 +194,12 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, i
     };
     if (whole) {
       start_at(0, kPanel<T>);
-      kernels[rows - 1](tile, whole, b_scale);
+      kernels[rows - 1](tile, whole, b_scale, ahead);
       finish_rows(rows, whole, tile);
     }
     if (rest) {
       start_at(whole, round_up(rest, kLanes<T>));
+      if (ahead) ahead->step();
       dispatch<T, false>(rows, rest, tile);
     }
   }
@@ -227,29 +238,22 @@ DenseTile<T> dense_tile(int rows, int vectors) {
 
 template <class T>
 void small_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride, T* c,
-                int64_t c_stride, const Epilogue<T>& epilogue) {
-  multiply_panels<T, false>(m, n, k, a, b, b_stride, c, c_stride, epilogue);
+                int64_t c_stride, const Epilogue<T>& epilogue, Lookahead* ahead) {
+  multiply_panels<T, false>(m, n, k, a, b, b_stride, c, c_stride, epilogue, ahead);
 }
 
 template <class T>
 void packed_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* packed, T* c,
-                 int64_t c_stride, const Epilogue<T>& epilogue) {
-  multiply_panels<T, true>(m, n, k, a, packed, 0, c, c_stride, epilogue);
+                 int64_t c_stride, const Epilogue<T>& epilogue, Lookahead* ahead) {
+  multiply_panels<T, true>(m, n, k, a, packed, 0, c, c_stride, epilogue, ahead);
 }
 
 template <class T>
 void copy_matrix(int64_t rows, int64_t columns, Matrix<T> from, T* to, int64_t to_stride) {
-  constexpr int lanes = kLanes<T>;
   if (from.column_stride == 1) {
     for (int64_t i = 0; i < rows; ++i) copy_row(from.from(i, 0).data, columns, to + i * to_stride);
   } else if (from.row_stride == 1 && rows > 1 && columns > 1) {
-    for (int64_t j = 0; j < columns; j += lanes) {
-      for (int64_t i = 0; i < rows; i += lanes) {
-        for (int r = 0; r < lanes; ++r) __builtin_prefetch(to + (i + r) * to_stride + j, 1);
-        transpose_block(from.from(i, j).data, from.column_stride, to + i * to_stride + j, to_stride,
-                        std::min<int64_t>(lanes, rows - i), std::min<int64_t>(lanes, columns - j));
-      }
-    }
+    transpose_matrix(from.data, from.column_stride, to, to_stride, rows, columns);
   } else {
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns; ++j) to[i * to_stride + j] = *from.from(i, j).data;
@@ -281,9 +285,9 @@ void pack_panels(int64_t k, int64_t n, Matrix<T> b, T* packed) {
   template DenseTile<T> dense_tile<T, 1>(int, int);                                              \
   template DenseTile<T> dense_tile<T, kDenseDepth>(int, int);                                    \
   template void small_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, int64_t, T*, int64_t, \
-                           const Epilogue<T>&);                                                  \
+                           const Epilogue<T>&, Lookahead*);                                      \
   template void packed_gemm(int64_t, int64_t, int64_t, Matrix<T>, const T*, T*, int64_t,         \
-                            const Epilogue<T>&);                                                 \
+                            const Epilogue<T>&, Lookahead*);                                     \
   template void copy_matrix(int64_t, int64_t, Matrix<T>, T*, int64_t);                           \
   template void pack_panels(int64_t, int64_t, Matrix<T>, T*);
 TINYFLUX_INSTANTIATE(float)

@@ -11,8 +11,7 @@
 #include <algorithm>
 
 #include "core/activation.h"
-#include "cpu/library.h"
-#include "cpu/simd.h"
+#include "cpu/lookahead.h"
 
 namespace tinyflux::cpu {
 
@@ -49,10 +48,11 @@ struct Epilogue {
 //
 // The columns of `b` and `c` are adjacent. Vectors run along n, so it is fastest when n is a
 // multiple of `kLanes<T>`, and while k rows of `b`, `kPanel<T>` wide, stay in the cache. Nothing
-// outside the matrices is read or written.
+// outside the matrices is read or written. With `ahead`, which takes a step for each tile, `c` is
+// prefetched too.
 template <class T>
 void small_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, int64_t b_stride, T* c,
-                int64_t c_stride, const Epilogue<T>& epilogue = {});
+                int64_t c_stride, const Epilogue<T>& epilogue = {}, Lookahead* ahead = nullptr);
 
 // to[i * to_stride + j] = from(i, j). Vectorised when either stride of `from` is 1, so
 // `copy_matrix(columns, rows, from.transposed(), ...)` is the way to transpose.
@@ -78,7 +78,7 @@ void pack_panels(int64_t k, int64_t n, Matrix<T> b, T* packed);
 // `small_gemm` with the `b` that `pack_panels(k, n, ...)` wrote.
 template <class T>
 void packed_gemm(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* packed, T* c,
-                 int64_t c_stride, const Epilogue<T>& epilogue = {});
+                 int64_t c_stride, const Epilogue<T>& epilogue = {}, Lookahead* ahead = nullptr);
 
 // Applies an activation in place.
 template <class T>
