@@ -1,0 +1,30 @@
+"""The paths of the map kernel that depend on its operands' addresses and tile sizes."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tinyflux as fx
+from tinyflux.core.program import Program, inputs
+
+
+@pytest.mark.parametrize("size", [8, 24, 256, 5003])
+def test_any_output_may_replace_any_input(size):
+    a, b = inputs(2)
+    kernel = Program(results=(a + b, a * b, b - a), arity=2, compute=fx.float32).map_kernel()
+    x, y = np.random.default_rng(0).integers(-9, 10, (2, size)).astype(np.float32)
+    for first, second in itertools.permutations(range(3), 2):
+        outputs = [fx.zeros(size) for _ in range(3)]
+        outputs[first][...], outputs[second][...] = x, y
+        assert kernel.run(*outputs, outputs[first], outputs[second])
+        assert_array_equal([out.numpy() for out in outputs], [x + y, x * y, y - x])
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 2, 3), (3, 41, 3, 3), (50, 2, 2, 20), (1500, 2, 2, 2)])
+def test_short_inner_axes_in_every_order(shape):
+    x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    for order in itertools.permutations(range(4)):
+        source = fx.tensor(x.transpose(order).copy()).transpose(np.argsort(order).tolist())
+        assert_array_equal(fx.add(source, x[..., :1, :], out=fx.zeros(shape)), x + x[..., :1, :])
