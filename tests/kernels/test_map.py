@@ -13,7 +13,7 @@ from tinyflux.core.program import Program, inputs
 @pytest.mark.parametrize("size", [8, 24, 256, 5003])
 def test_any_output_may_replace_any_input(size):
     a, b = inputs(2)
-    kernel = Program(results=(a + b, a * b, b - a), arity=2, compute=fx.float32).map_kernel()
+    kernel = Program("three", (a + b, a * b, b - a), 2, fx.float32).map_kernel()
     x, y = np.random.default_rng(0).integers(-9, 10, (2, size)).astype(np.float32)
     for first, second in itertools.permutations(range(3), 2):
         outputs = [fx.zeros(size) for _ in range(3)]
