@@ -119,7 +119,7 @@ class _Absent:
         self.kind, self.name, self.hint = kind, name, hint
 
     def __get__(self, instance: object, owner: type) -> Any:
-        later_bases = super(self.kind, owner if instance is None else instance)  # type: ignore[arg-type]
+        later_bases = super(self.kind, owner if instance is None else instance)
         if hasattr(later_bases, self.name):
             return getattr(later_bases, self.name)
         raise _missing(owner.__name__, self.name, self.hint)
@@ -155,7 +155,7 @@ def _construct(kind: type, *args: object, **options: object) -> None:
 def install(package: dict[str, Any]) -> None:
     """Adds the hints, given the top-level namespace."""
     _explain_class(Tensor, _TENSOR, _Unassignable)
-    Tensor.__new__ = staticmethod(_construct)
+    Tensor.__new__ = staticmethod(_construct)  # type: ignore[assignment, method-assign]
     for kind, table in ((nn.Layer, _LAYER), (optim.Optimiser, _OPTIMISER), (optim.Rule, _RULE)):
         _explain_class(kind, table)
     _explain_module(package, _FX)

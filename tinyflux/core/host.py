@@ -20,6 +20,8 @@ from tinyflux.core.tensor import Tensor
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 
+_WRITEABLE = 0x400  # Asking for this flag by name warns, for what `np.broadcast_arrays` gives.
+
 
 def upload(array: NDArray, device: str = "cpu") -> Tensor:
     """A new row-major tensor with the values of `array`."""
@@ -187,7 +189,7 @@ def view_over(array: NDArray, root: NDArray, dtype: DType, device: str, owner: o
     offset = (first - storage.address) // size
     strides = [stride // size for stride in array.strides]
     view = storage.view(array.shape, strides, offset)
-    if view._may_repeat or not array.flags.writeable:
+    if view._may_repeat or not array.flags.num & _WRITEABLE:
         return storage.view(array.shape, strides, offset, True)
     return view
 

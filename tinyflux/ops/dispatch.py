@@ -151,7 +151,7 @@ def array_function(
     if not all(issubclass(kind, Tensor | np.ndarray) for kind in types):
         return NotImplemented
     name = function.__name__
-    if function.__module__ not in ("numpy", "numpy.lib.stride_tricks"):
+    if function.__module__ != "numpy" and "stride_tricks" not in function.__module__:
         name = f"{function.__module__.rpartition('.')[2]}.{name}"
     ours = _CREATION.get(name, _FUNCTIONS.get(name))
     if any(map(_is_foreign, (*args, *kwargs.values()))):
