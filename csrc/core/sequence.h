@@ -20,7 +20,7 @@ struct Sequence {
 
   struct Step {
     std::shared_ptr<const Plan> plan;
-    std::vector<Address> operands;
+    std::span<const Address> operands;  // in memory of the owner's, one step's after another's
   };
 
   std::vector<Step> steps;

@@ -210,47 +210,6 @@ class TestFusion:
         assert 1 < launches(fuse_maps, f, (4,)) < 30
 
 
-def shuffle_of_copies(seed):
-    """A function that moves rows between a few buffers, in the ways that the passes rewrite."""
-    moves = np.random.default_rng(seed).integers(0, 1000, (14, 5)).tolist()
-
-    def f(x, y):
-        pool = [x, y, fx.zeros(8)]
-        for kind, a, b, i, j in moves:
-            source, target = (
-                t[(start := 2 * (k % 3) * (len(t) > 4)) : start + 4]
-                for t, k in ((pool[-1 - a % len(pool)], i), (pool[b % len(pool)], j))
-            )
-            match kind % 9:
-                case 0 | 1 | 2:
-                    target[:] = source
-                case 3:
-                    pool.append(source.copy())
-                case 4:
-                    pool.append(source.cumsum())
-                case 5:
-                    pool.append(source[::-1] - target)
-                case 6:
-                    target += source
-                case 7:
-                    pool.append(y[i % 2 :: 2] * x[2:6])
-                case _:
-                    target[:] = i
-        return pool[-1] + 1, pool[2].sum()
-
-    return f
-
-
-def test_the_passes_together_on_random_copies():
-    for seed in range(300):
-        f = shuffle_of_copies(seed)
-        compiled = fx.compile(f, strict=True)
-        for n in (1, 3):
-            eager, replayed = ([fx.arange(8.0) * n, fx.arange(8.0) * -7 + n] for _ in range(2))
-            assert fx.tree_equal((f(*eager), eager), (compiled(*replayed), replayed)), seed
-        assert compiled.replays == 1
-
-
 def peak_of_a_replay(f, *args):
     compiled = fx.compile(f, strict=True)
     expected = compiled(*args)

@@ -18,6 +18,7 @@ from tinyflux.core.op import innermost
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops import random
 
+_ENTERED = _C.ENTERED
 _CACHE_BYTES = 256 << 20
 _MOST_CAPTURES = 64  # A call tries each in turn.
 _PATIENCE = 16
@@ -63,7 +64,7 @@ class Compiled(Transparent):
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         # Whatever is differentiating, profiling or recording this thread has to see each op.
-        if innermost() is not None or watching.observers:
+        if watching.observers or (_ENTERED and innermost() is not None):
             return self._eager(args, options)
         captures = self._captures
         for known in captures:
@@ -71,7 +72,7 @@ class Compiled(Transparent):
                 if known.guards.first_failure(args, options) is None:
                     return self._fall_back(known.obstacle, args, options)
                 continue
-            if _C.ENTERED and _is_differentiated_elsewhere(known.guards.values(args, options)):
+            if _ENTERED and _is_differentiated_elsewhere(known.guards.values(args, options)):
                 return self._eager(args, options)  # which raises if it would lose a gradient
             if known.draws:
                 with random.exclusive():
@@ -162,7 +163,7 @@ def _is_differentiated_elsewhere(values: list[Any]) -> bool:
     storages = [x._id for x in values if type(x) is Tensor]
     return any(
         key in level.active and key not in level.shared
-        for level in tuple(_C.ENTERED)
+        for level in tuple(_ENTERED)
         for key in storages
     )
 

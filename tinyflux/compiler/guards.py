@@ -61,6 +61,11 @@ class Guards:
         suffix = "" if name in ("__dict__", "cell_contents") else f".{name}"
         return self.loaded(value, self.paths[register] + suffix)
 
+    def fields(self, register: int) -> int:
+        """A quicker way to the `__dict__` of an object that keeps it in the ordinary place."""
+        self.check("fields", register, None)
+        return self.loaded(vars(self.values[register]), self.paths[register])
+
     def lookup(self, register: int, name: str) -> int:
         self.check("lookup", register, name)
         return self.loaded(self.values[register].get(name, _C.MISSING), self.paths[register] + name)

@@ -26,6 +26,7 @@ from tinyflux.compiler.guards import Guards
 from tinyflux.core import host
 from tinyflux.core.op import Level
 from tinyflux.core.tensor import Tensor
+from tinyflux.tree.structure import Node
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _COLLECTIONS = (set, frozenset, bytearray, collections.deque, array.array, MappingView)
@@ -266,8 +267,12 @@ class Snapshot:
                 seen.add(name)
 
     def _visit_fields(self, register: int, names: Iterable[str]) -> None:
+        value = self.guards.values[register]
+        if isinstance(value, Node):  # Models are most of what is checked.
+            self._visit_container(self.guards.fields(register), False)
+            names = kinds.slots_of(type(value))
         self._follow_attributes(register, names)
-        self._visit_class(type(self.guards.values[register]), constructed=False)
+        self._visit_class(type(value), constructed=False)
 
     def _visit_object(self, register: int) -> None:
         value, path = self.guards.values[register], self.guards.paths[register]

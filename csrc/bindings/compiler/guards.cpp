@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "bindings/launch.h"
-
 namespace tinyflux::bindings {
 namespace {
 
@@ -11,7 +9,6 @@ PyObject* missing;
 
 // Floats compare by their bits: NaN equals itself, and the two zeros differ.
 bool equal(PyObject* a, PyObject* b) {
-  if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_Check(a)) {
     return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
@@ -28,15 +25,17 @@ bool is_like(const ArrayObject& array, PyObject* expected) {
          array.layout.same_addressing(place.layout) &&
          array.readonly == (PyTuple_GET_ITEM(expected, 1) == Py_True) &&
          array.scalar == (PyTuple_GET_ITEM(expected, 2) == Py_True) &&
-         equal(frozen, PyTuple_GET_ITEM(expected, 3));
+         (frozen == PyTuple_GET_ITEM(expected, 3) || equal(frozen, PyTuple_GET_ITEM(expected, 3)));
 }
 
 bool load_values(PyObject* dict, PyObject* keys, Guards::Registers& registers) {
   if (!PyDict_Check(dict) || PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return false;
   PyObject *key, *value;
-  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &value); ++i) {
-    registers.push_back(borrow(value));
-    if (i >= PyTuple_GET_SIZE(keys) || !equal(key, PyTuple_GET_ITEM(keys, i))) return false;
+  for (Py_ssize_t position = 0, i = 0; i < PyTuple_GET_SIZE(keys); ++i) {
+    if (!PyDict_Next(dict, &position, &key, &value)) return false;
+    registers.load(value);
+    PyObject* expected = PyTuple_GET_ITEM(keys, i);
+    if (key != expected && !equal(borrow(key).ptr(), expected)) return false;
   }
   return true;
 }
@@ -49,7 +48,7 @@ Guards::Guards(const py::sequence& checks) {
       {"alias", Kind::Alias},   {"holds", Kind::Holds},     {"tensor", Kind::Tensor},
       {"items", Kind::Items},   {"keys", Kind::Keys},       {"attribute", Kind::Attribute},
       {"lookup", Kind::Lookup}, {"convert", Kind::Convert}, {"load", Kind::Load},
-      {"object", Kind::Object}};
+      {"fields", Kind::Fields}, {"object", Kind::Object}};
   std::map<int64_t, int64_t> offsets;  // by register
   std::map<PyObject*, std::vector<size_t>> by_type;
   for (py::handle item : checks) {
@@ -81,44 +80,46 @@ Guards::Guards(const py::sequence& checks) {
 }
 
 bool Guards::passes(const Check& check, Registers& registers) const {
-  PyObject *value = registers[check.source].ptr(), *expected = check.expected.ptr();
+  PyObject *value = registers[check.source], *expected = check.expected.ptr();
   switch (check.kind) {
     case Kind::Same: return value == expected;
-    case Kind::Equal: return equal(value, expected);
+    case Kind::Equal: return value == expected || equal(value, expected);
     case Kind::Type:
     case Kind::Object: return reinterpret_cast<PyObject*>(Py_TYPE(value)) == expected;
-    case Kind::Alias: return value == registers[check.number].ptr();
+    case Kind::Alias: return value == registers[check.number];
     case Kind::Holds: return py::bool_(steal(PyObject_CallOneArg(expected, value)));
     case Kind::Tensor: {
       const ArrayObject* array = as_array(value);
       if (!array || !is_like(*array, expected)) return false;
       if (check.number < 0) return true;
-      const ArrayObject* first = as_array(registers[check.number].ptr());
+      const ArrayObject* first = as_array(registers[check.number]);
       return array->base == first->base && array->offset - first->offset == check.distance;
     }
     case Kind::Items:
       if (!(PyTuple_Check(value) || PyList_Check(value))) return false;
       if (PySequence_Fast_GET_SIZE(value) != check.number) return false;
-      for (int64_t i = 0; i < check.number; ++i)
-        registers.push_back(borrow(PySequence_Fast_GET_ITEM(value, i)));
+      for (int64_t i = 0; i < check.number; ++i) registers.load(PySequence_Fast_GET_ITEM(value, i));
       return true;
     case Kind::Keys: return load_values(value, expected, registers);
+    case Kind::Fields:
+      registers.load(steal(PyObject_GenericGetDict(value, nullptr)).ptr());
+      return true;
     case Kind::Attribute: {
       PyObject* found = PyObject_GetAttr(value, expected);
       if (!found && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
       if (!found) PyErr_Clear();
-      registers.push_back(found ? steal(found) : borrow(missing));
+      registers.load(found ? steal(found).ptr() : missing);
       return true;
     }
     case Kind::Lookup: {
       PyObject* found = PyDict_GetItem(value, expected);
-      registers.push_back(borrow(found ? found : missing));
+      registers.load(found ? found : missing);
       return true;
     }
     case Kind::Convert:
-      registers.push_back(steal(PyObject_CallOneArg(expected, value)));
+      registers.load(steal(PyObject_CallOneArg(expected, value)).ptr());
       return true;
-    case Kind::Load: registers.push_back(check.expected); return true;
+    case Kind::Load: registers.load(expected); return true;
   }
   return false;
 }
@@ -126,7 +127,7 @@ bool Guards::passes(const Check& check, Registers& registers) const {
 bool Guards::storages_differ(const Registers& registers) const {
   ++visit_;
   for (size_t source : first_tensors_) {
-    if (std::exchange(as_array(registers[source].ptr())->base->last_visit, visit_) == visit_)
+    if (std::exchange(as_array(registers[source])->base->last_visit, visit_) == visit_)
       return false;
   }
   return true;
@@ -136,7 +137,7 @@ bool Guards::objects_differ(const Registers& registers) const {
   for (const std::vector<size_t>& sources : objects_) {
     PerOperand<PyObject*> storage(sources.size());
     std::span<PyObject*> objects = storage;
-    std::ranges::transform(sources, objects.begin(), [&](size_t i) { return registers[i].ptr(); });
+    std::ranges::transform(sources, objects.begin(), [&](size_t i) { return registers[i]; });
     std::ranges::sort(objects);
     if (std::ranges::adjacent_find(objects) != objects.end()) return false;
   }
@@ -144,9 +145,8 @@ bool Guards::objects_differ(const Registers& registers) const {
 }
 
 int64_t Guards::check(PyObject* args, PyObject* options, Registers& registers) const {
-  registers.reserve(registers_);
-  registers.push_back(borrow(args));
-  registers.push_back(borrow(options));
+  registers.load(args);
+  registers.load(options);
   for (size_t i = 0; i < checks_.size(); ++i) {
     if (!passes(checks_[i], registers)) return i;
   }
@@ -165,15 +165,15 @@ void bind_guards(py::module_& module) {
       .def(py::init<py::sequence>())
       .def("first_failure",
            [](const Guards& self, py::tuple args, py::dict options) -> py::object {
-             Guards::Registers registers;
+             Guards::Registers registers(self);
              int64_t failure = self.check(args.ptr(), options.ptr(), registers);
              return failure < 0 ? py::object(py::none()) : py::int_(failure);
            })
       .def("values", [](const Guards& self, py::tuple args, py::dict options) {
-        Guards::Registers registers;
+        Guards::Registers registers(self);
         self.check(args.ptr(), options.ptr(), registers);
         py::list values;
-        for (const py::object& value : registers) values.append(value);
+        for (py::handle value : registers.loaded()) values.append(value);
         return values;
       });
 }

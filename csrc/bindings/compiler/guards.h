@@ -4,13 +4,28 @@
 // and 1 its keywords, and some checks load what they look into as further registers.
 #pragma once
 
-#include "bindings/objects.h"
+#include "bindings/launch.h"
 
 namespace tinyflux::bindings {
 
 class Guards {
  public:
-  using Registers = std::vector<py::object>;
+  // Holds a reference to each value that has been loaded.
+  class Registers {
+   public:
+    explicit Registers(const Guards& guards) : space_(guards.registers_) {}
+    ~Registers() {
+      for (PyObject* value : loaded()) Py_DECREF(value);
+    }
+
+    PyObject* operator[](size_t i) const { return begin_[i]; }
+    std::span<PyObject* const> loaded() const { return {begin_, end_}; }
+    void load(PyObject* value) { *end_++ = Py_NewRef(value); }
+
+   private:
+    PerOperand<PyObject*, 256> space_;
+    PyObject **begin_ = space_.data(), **end_ = begin_;
+  };
 
   // Each check is a tuple of its kind's name in lower case, a register, and what is expected.
   explicit Guards(const py::sequence& checks);
@@ -34,6 +49,7 @@ class Guards {
     Tensor,     // is like (place, read-only, scalar, frozen, its storage's first register or -1)
     Items,      // is a list or tuple of that length; loads the items
     Keys,       // is a dict with those keys in that order; loads the values
+    Fields,     // loads its `__dict__`
     Attribute,  // loads that attribute
     Lookup,     // is a dict; loads what it has for that key
     Convert,    // loads the result of that function
@@ -48,7 +64,7 @@ class Guards {
     int64_t distance = 0;  // from the offset of the first tensor with this storage
   };
 
-  bool passes(const Check& check, Registers& registers) const;
+  [[gnu::always_inline]] inline bool passes(const Check& check, Registers& registers) const;
   bool storages_differ(const Registers& registers) const;
   bool objects_differ(const Registers& registers) const;
 

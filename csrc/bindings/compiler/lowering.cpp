@@ -89,17 +89,18 @@ class Replay::Lowering {
     const int buffer = std::ranges::find_if(operands, &compiler::Value::is_view)->buffer;
     Segment& segment = segment_for(recording_.buffers[buffer].device);
     Sequence::Step& lowered = segment.sequence.steps.emplace_back();
-    lowered.operands.reserve(operands.size());
+    std::vector<Sequence::Address>& addresses = replay_.addresses_;
     PerOperand<OperandRef> refs(operands.size());
     for (size_t i = 0; i < operands.size(); ++i) {
       const compiler::Value& x = operands[i];
       refs[i] = {x.form, x.kind};
-      lowered.operands.push_back(address_of(x));
+      addresses.push_back(address_of(x));
       if (!x.is_view()) continue;
       segment.elements += x.form->count;
-      replay_.slots_[lowered.operands[i].base].written |=
+      replay_.slots_[addresses.back().base].written |=
           writes(action->access(i)) && recording_.storage(x.buffer);
     }
+    lowered.operands = std::span(addresses).last(operands.size());
     lowered.plan = action->launcher->plan(*segment.device, {refs.data(), operands.size()});
     if (!lowered.plan)
       throw std::logic_error(action->launcher->name + " declined a launch that was recorded");
@@ -121,6 +122,9 @@ class Replay::Lowering {
 Replay::Replay(py::object guards, const Recording& recording, const py::dict& inputs,
                const py::list& results)
     : guards_object_(guards), guards_(guards.cast<const Guards&>()) {
+  size_t operands = 0;
+  for (const compiler::Step& step : recording.steps) operands += step.operands.size();
+  addresses_.reserve(operands);  // so that steps can point into it
   Lowering lowering(*this, recording, inputs);
   for (const compiler::Step& step : recording.steps) lowering.add(step);
   size_t made = 0;

@@ -18,7 +18,7 @@ class Replay::Frame {
     for (size_t i = 0; i < size(); ++i) {
       const Slot& slot = replay_.slots_[i];
       if (slot.kind == Slot::Kind::Input) {
-        const ArrayObject& input = *as_array(registers_[slot.source].ptr());
+        const ArrayObject& input = *as_array(registers_[slot.source]);
         if (input.offset + slot.reach.begin < 0 || input.offset + slot.reach.end > input.capacity)
           return false;
         storages_[i] = input.base;
@@ -112,7 +112,7 @@ bool Replay::settings_changed() const {
 }
 
 py::object Replay::run(py::handle args, py::handle options) {
-  Guards::Registers registers;
+  Guards::Registers registers(guards_);
   if (settings_changed() || guards_.check(args.ptr(), options.ptr(), registers) >= 0)
     return py::none();
   Frame frame(*this, registers);
@@ -127,7 +127,7 @@ py::object Replay::run(py::handle args, py::handle options) {
   for (size_t i = 0; i < results_.size(); ++i) {
     auto& [view, source] = results_[i];
     PyList_SET_ITEM(results.ptr(), i,
-                    (view ? frame.tensor(*view) : registers.at(source)).release().ptr());
+                    (view ? frame.tensor(*view) : borrow(registers[source])).release().ptr());
   }
   return results;
 }

@@ -68,6 +68,7 @@ class Replay {
   std::vector<std::pair<Device*, int64_t>> settings_;
   std::vector<Slot> slots_{{Slot::Kind::Host}, {Slot::Kind::Host}};
   std::vector<int64_t> numbers_;
+  std::vector<Sequence::Address> addresses_;  // of every launch's operands
   std::vector<Segment> segments_;
   bool is_long_ = false;
   std::vector<std::pair<std::optional<View>, size_t>> results_;  // a view, or else a register
