@@ -5,6 +5,7 @@ import collections
 import concurrent.futures
 import ctypes
 import dataclasses
+import enum
 import functools
 import importlib
 import logging
@@ -45,6 +46,13 @@ class Built:
     @staticmethod
     def factor():
         return 2.0
+
+
+class Mode(enum.Enum):
+    ONLY = 1
+
+    def scale(self):
+        return SCALE
 
 
 class Options(dict):
@@ -106,6 +114,7 @@ def _factors(patch):
         "dict view": (lambda x: x * max(values), lambda: table.update(k=3.0)),
         "order": (lambda x: x * next(iter(ordered.values())), lambda: ordered.move_to_end("a")),
         "weak reference": (lambda x: x * reference().k, lambda: setattr(held, "k", 3.0)),
+        "method of an enum": (lambda x: x * Mode.ONLY.scale(), rescale),
         "key": (lambda x: x * next(iter(by_object)).k, lambda: setattr(held, "k", 3.0)),
         "frozenset": (lambda x: x * next(iter(members)).k, lambda: setattr(held, "k", 3.0)),
         "array of objects": (lambda x: x * objects[0].k, lambda: setattr(held, "k", 3.0)),
@@ -245,6 +254,7 @@ def _unseen():
         "number, a ctypes.c_double": lambda x: x * number.value,
         "sent.put": lambda x: sent.put(1) or x * 2,
         "lock": locked,
+        "os.stat": lambda x: x * 2 * os.path.exists(__file__),
     }
 
 
@@ -253,6 +263,31 @@ def test_what_no_guard_can_see_runs_eagerly(reason):
     f = fx.compile(_unseen()[reason])
     with pytest.warns(fx.CompileWarning, match=reason):
         assert [f(value(n)).item() for n in range(3)] == [0, 2, 4]
+
+
+def test_a_logger_that_is_turned_on(caplog):
+    log = logging.getLogger("compiled")
+    f = fx.compile(lambda x: log.info("called") or x * 2)
+    f(value(1)), f(value(1))
+    with caplog.at_level(logging.INFO, "compiled"), pytest.warns(fx.CompileWarning):
+        f(value(1))
+    assert caplog.messages == ["called"] and f.replays == 1
+
+
+def test_a_checkpoint_is_loaded_on_each_call(tmp_path):
+    path = tmp_path / "k.safetensors"
+    f = fx.compile(lambda: fx.load(path)["k"] * 1)
+    with pytest.warns(fx.CompileWarning):
+        for n in range(3):
+            fx.save(path, {"k": value(n)})
+            assert f().item() == n
+
+
+def test_a_list_of_arrays_that_is_changed_by_another_route():
+    items = [np.ones(1)]
+    with pytest.warns(fx.CompileWarning, match="changes Python state"):
+        fx.compile(lambda _: items.append(2))(items)
+    assert items[1:] == [2]
 
 
 def test_a_frozen_result_stays_frozen():

@@ -189,6 +189,10 @@ def helper(x):
     return x * SCALE
 
 
+def first_of(items):
+    return float(items[0])
+
+
 class Scaled(nn.Layer):
     factor = 2.0
 
@@ -231,6 +235,10 @@ def _sources_of_a_factor():
         ),
         "array, and NumPy's function of it": (
             lambda x: (x * array + x * np.mean(array * 1)) / 2,
+            lambda _: array.fill(3),
+        ),
+        "array, and a helper's number from it": (
+            lambda x: (x * array + x * first_of(array)) / 2,
             lambda _: array.fill(3),
         ),
         "array, copied": (lambda x: x * fx.tensor(array), lambda _: array.fill(3)),
@@ -279,6 +287,22 @@ def test_arrays_in_attributes_and_containers_are_live_too():
         held.a[:] = held.named["b"][:] = held.listed[0][:] = n
         assert f(fx.ones(2)).tolist() == [1 + 3 * n] * 2
     assert f.recordings == 1
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_arrays_in_a_dataclass_are_live_inputs(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Batch:
+        x: object
+        seen: bool = False
+
+    f = strict(lambda batch: batch.x[1:].sum())
+    assert [f(Batch(np.full(3, n))).item() for n in range(3)] == [0, 2, 4]
+    assert f.recordings == 1
+    batch = Batch(data := np.ones(1))
+    with pytest.warns(fx.CompileWarning, match="changes Python state"):
+        fx.compile(lambda batch: setattr(batch, "seen", True))(batch)
+    assert batch.seen and batch.x is data
 
 
 def test_an_array_that_is_both_an_argument_and_a_variable():
@@ -385,6 +409,28 @@ def test_state_that_only_the_first_call_sets_up():
     with pytest.warns(fx.CompileWarning):
         assert [f(value(n)).item() for n in range(4)] == [0, 2, 4, 6]
     assert f.replays == 2
+
+
+def test_state_that_each_new_shape_sets_up():
+    masks, table = {}, functools.cache(fx.ones)
+    f = fx.compile(lambda x: x * masks.setdefault(len(x), 2.0))
+    g = strict(lambda x: x * table(len(x)))
+    with pytest.warns(fx.CompileWarning):
+        for n in (1, 2, 3) * 3:
+            assert g(f(fx.ones(n))).tolist() == [2] * n
+    assert f.replays == g.replays == 3
+
+
+def test_a_tensor_that_each_call_leaves_out_of_sight():
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    keep = functools.cache(lambda box: None)
+    f = fx.compile(lambda x: keep(Box(x * 2)))
+    with pytest.warns(fx.CompileWarning, match="keeps a tensor"):
+        f(value(1)), f(value(1))
+    assert f.replays == 0
 
 
 def _obstacles():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tinyflux.compiler.kinds import can_be_live
+from tinyflux.compiler.kinds import can_be_live, is_record, slots_of
 from tinyflux.core import host
 from tinyflux.tree.structure import children, refill
 
@@ -13,42 +13,56 @@ from tinyflux.tree.structure import children, refill
 def call_with_live_arrays(
     f: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    """Calls `f` with tensors over the arrays in the lists, tuples and dicts that it is given."""
-    stand_ins: dict[int, tuple[Any, Any]] = {}
-    """By `id()` of each value that is replaced: that value, and what replaces it."""
+    """Calls `f` with tensors over the arrays in its lists, tuples, dicts and dataclasses."""
+    stand_ins: dict[int, Any] = {}
+    """By `id()` of each value that has been met."""
+    originals: dict[int, Any] = {}
+    """By `id()` of each stand-in."""
+    copies: list[tuple[Any, dict[Any, Any]]] = []
+    """Each container that stands in for another, with what it held before the call."""
 
     def live(value: Any) -> Any:
         if id(value) in stand_ins:
-            return stand_ins[id(value)][1]
+            return stand_ins[id(value)]
+        stand_in = stand_ins[id(value)] = value
         if isinstance(value, np.ndarray) and can_be_live(value):
             stand_in = host.share(value)
-        elif isinstance(value, list | tuple | dict):
-            before = dict(children(value) or ())
+        elif isinstance(value, list | tuple | dict) or is_record(value):
+            before = _entries(value)
             after = {key: live(item) for key, item in before.items()}
-            if all(after[key] is before[key] for key in before):
-                return value
-            stand_in = refill(value, after)
-        else:
-            return value
-        stand_ins[id(value)] = value, stand_in
+            if not _are_same(before, after):
+                copies.append((stand_in := refill(value, after), after))
+        stand_ins[id(value)], originals[id(stand_in)] = stand_in, value
         return stand_in
 
     try:
         return f(*live(args), **live(options))
     finally:
-        _write_back(list(stand_ins.values()))
+        for stand_in, before in copies:
+            if not _are_same(before, after := _entries(stand_in)):
+                entries = {key: originals.get(id(x), x) for key, x in after.items()}
+                _set_entries(originals[id(stand_in)], entries)
 
 
-def _write_back(pairs: list[tuple[Any, Any]]) -> None:
-    """Does to the caller's lists and dicts what the function did to their stand-ins."""
-    originals = {id(stand_in): value for value, stand_in in pairs}
-    for value, stand_in in pairs:
-        if isinstance(value, list):
-            items = [originals.get(id(x), x) for x in stand_in]
-            if [*map(id, items)] != [*map(id, value)]:
-                value[:] = items
-        elif isinstance(value, dict):
-            entries = {key: originals.get(id(x), x) for key, x in stand_in.items()}
-            if [*entries, *map(id, entries.values())] != [*value, *map(id, value.values())]:
-                value.clear()
-                value.update(entries)
+def _entries(container: Any) -> dict[Any, Any]:
+    if not is_record(container):
+        return dict(children(container) or ())
+    names = [*getattr(container, "__dict__", ()), *slots_of(type(container))]
+    return {name: getattr(container, name) for name in names if hasattr(container, name)}
+
+
+def _are_same(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    return list(a) == list(b) and all(a[key] is b[key] for key in a)
+
+
+def _set_entries(container: Any, entries: dict[Any, Any]) -> None:
+    if isinstance(container, list):
+        container[:] = entries.values()
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(entries)
+    else:
+        for name in _entries(container).keys() - entries.keys():
+            object.__delattr__(container, name)
+        for name, value in entries.items():
+            object.__setattr__(container, name, value)

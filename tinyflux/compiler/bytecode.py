@@ -13,6 +13,7 @@ _REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
 _IDLE = {"NOP", "RESUME", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "COPY_FREE_VARS", "MAKE_CELL"}
 _DATA_ERRORS = {"IndexError", "LookupError", "ValueError", "LinAlgError", "Exception"}
 _VARIABLE = object()
+_LOCAL = "local "
 
 
 class Mentions:
@@ -26,7 +27,9 @@ class Mentions:
         self.assigned: set[str] = set()
         """The attributes that are set."""
         self.operands: set[str] = set()
-        """What is used in arithmetic, or passed to a function that is not Python's or NumPy's."""
+        """What is used in arithmetic, or as an index."""
+        self.calls: set[tuple[str, str]] = set()
+        """Each function that is not Python's, NumPy's or local, with each of its arguments."""
         self.inspected: set[str] = set()
         """What is used in any other way."""
         self.reflected: set[str] = set()
@@ -97,10 +100,13 @@ def _follow(instruction: dis.Instruction, stack: list[_Expression], mentions: Me
         result = _Expression("", *ends) if len(ends) == 1 else result  # as NumPy would compute it
         mentions.operands |= ends
     elif name.startswith(("CALL", "PRECALL")):
-        callee = next((x.start for x in used if x.start), "")
-        if callee in _REFLECTION:
+        callee = next((x for x in used if x.start or x.end), result)
+        if callee.start in _REFLECTION:
             mentions.reflected |= ends
-        (mentions.inspected if callee in _HOST_FUNCTIONS else mentions.operands).update(ends)
+        if callee.start in _HOST_FUNCTIONS or callee.end.startswith(_LOCAL):
+            mentions.inspected |= ends
+        else:
+            mentions.calls |= {(callee.end, end) for end in ends}
     else:
         mentions.inspected |= ends
     stack += [result] * (count + effect)
@@ -111,4 +117,4 @@ def _loaded(name: str, argument: object) -> _Expression:
         return _Expression(constant=argument)
     if type(argument) is not str:
         return _Expression()
-    return _Expression(argument, f"local {argument}" if "FAST" in name else argument)
+    return _Expression(argument, _LOCAL + argument if "FAST" in name else argument)

@@ -108,13 +108,13 @@ def _guard_arrays(snapshot: Snapshot, state: HostState, recorder: Recorder) -> i
     NumPy is not watched. So the contents are checked unless only kernels can have read them: the
     code does nothing but pass the array on, and no host data was used that could come from it.
     """
-    mentions, kept = snapshot.mentions, 0
+    kept = 0
     for register, contents in state.contents.items():
         if (x := state.tensors.get(register)) is not None and recorder.recording.knows(x):
             snapshot.make_live(register)
-            names = snapshot.names_of(snapshot.guards.values[register])
-            is_passed_on = names & mentions.operands and not names & mentions.inspected
-            if is_passed_on and not recorder.constants:
+            if not recorder.constants and snapshot.is_only_passed_on(
+                snapshot.guards.values[register]
+            ):
                 continue
         snapshot.guards.check("holds", register, contents)
         kept += contents.nbytes

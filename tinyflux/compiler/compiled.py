@@ -12,7 +12,7 @@ from tinyflux import _C
 from tinyflux.compiler.arguments import call_with_live_arrays
 from tinyflux.compiler.capture import Capture, capture
 from tinyflux.compiler.snapshot import Snapshot, TooManyValues, Transparent
-from tinyflux.core.callers import user_line
+from tinyflux.core.callers import user_depth, user_line
 from tinyflux.core.observers import watching
 from tinyflux.core.op import innermost
 from tinyflux.core.tensor import Tensor
@@ -22,7 +22,7 @@ _ENTERED = _C.ENTERED
 _CACHE_BYTES = 256 << 20
 _MOST_CAPTURES = 64  # A call tries each in turn.
 _PATIENCE = 16
-"""After this many recordings in a row, only one miss in this many is recorded."""
+"""After this many misses in a row, only the 32nd, the 64th and so on are recorded."""
 
 
 class CompileError(RuntimeError):
@@ -49,7 +49,8 @@ class Compiled(Transparent):
         self._captures: tuple[Capture, ...] = ()  # the most recently used first
         self._history: collections.deque[str] = collections.deque(maxlen=100)
         self._warned: set[str] = set()
-        self._misses = self._state_changes = 0  # in a row
+        self._misses = 0  # in a row
+        self._unsettled: Capture | None = None  # the last one made, if it changed state
         self._gave_up: str | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -104,15 +105,13 @@ class Compiled(Transparent):
 
     def _report(self, reason: str) -> None:
         if reason not in self._warned:
+            self._warned.add(reason)
             self._note(f"runs eagerly because {reason}")
+            if not self._strict:
+                message = f"{self._name} runs eagerly because {reason}."
+                warnings.warn(message, CompileWarning, stacklevel=user_depth())
         if self._strict:
-            self._warned.add(reason)
             raise CompileError(f"{self._name} cannot be compiled because {reason}.")
-        if reason not in self._warned:
-            self._warned.add(reason)
-            warnings.warn(
-                f"{self._name} runs eagerly because {reason}.", CompileWarning, stacklevel=5
-            )
 
     def _note(self, event: str) -> None:
         self._history.append(f"  {user_line()}: {event}")
@@ -120,32 +119,32 @@ class Compiled(Transparent):
     def _miss(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._gave_up:
             return self._fall_back(self._gave_up, args, options)
-        _, reason = max(
-            (c.mismatch(args, options) for c in self._captures), default=(0, "first call")
-        )
+        mismatches = (known.mismatch(args, options) for known in self._captures)
+        _, reason = max(mismatches, default=(0, "first call"))
+        unsettled = self._unsettled
         self._misses += 1
-        if self._misses > _PATIENCE and self._misses % _PATIENCE:
-            return self._fall_back(f"each call needs a new recording: {reason}", args, options)
+        if self._misses > _PATIENCE and self._misses.bit_count() > 1:
+            why = unsettled.obstacle if unsettled else f"each call needs a new recording: {reason}"
+            return self._fall_back(why, args, options)
         try:
             snapshot = Snapshot(self.__wrapped__, args, options)
         except TooManyValues:
             self._gave_up = "it can reach too many Python values to check; keep data in tensors"
             return self._fall_back(self._gave_up, args, options)
 
+        is_retry = unsettled is not None and unsettled.guards.first_failure(args, options) is None
         value, made = capture(lambda: self._eager(args, options), snapshot)
         if made.nbytes > self._cache_bytes:
             too_large = f"its recording takes {made.nbytes:,} bytes, more than cache_bytes"
             self._gave_up = made.obstacle = made.obstacle or too_large
-        # A first call may change state just to set something up, so that gets a second chance.
-        self._state_changes = self._state_changes + 1 if made.changed_state else 0
-        if self._state_changes > 1:
-            self._gave_up = made.obstacle
-        if not made.changed_state:
+        # A first call may change state just to set something up, so that is tried again.
+        self._unsettled = made if made.changed_state and not (made.silent and is_retry) else None
+        if self._unsettled is None:
             self._remember(made)
         if made.obstacle is None:
             self.recordings += 1
             self._note(f"recorded: {reason}")
-        elif self._gave_up or not made.silent:
+        elif self._unsettled is None or not made.silent:
             self._report(made.obstacle)
         return value
 

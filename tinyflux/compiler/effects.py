@@ -41,9 +41,20 @@ _IMPURE_METHODS = {
 _SUSPECTS = {function.__name__ for function in _IMPURE} | {
     *_IMPURE_METHODS,
     *("default_rng", "RandomState", "Random", "SystemRandom", "secrets", "uuid4"),
+    *("exists", "glob", "is_file", "isfile", "iterdir", "listdir", "stat", "subprocess"),
     *("Thread", "ThreadPool", "ThreadPoolExecutor", "submit"),
     *("info", "exception", "critical", "warning", "error", "debug", "pprint"),
-    *("load", "loadtxt", "save", "savez", "savetxt", "read_text", "write_text"),
+    *(
+        "load",
+        "loadmodel",
+        "loadtxt",
+        "save",
+        "savez",
+        "savetxt",
+        "read_bytes",
+        "read_text",
+        "write_text",
+    ),
 }
 
 
@@ -111,16 +122,15 @@ def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterato
     def on_event(frame: Any, event: str, function: Any) -> None:
         if event != "c_call" or not watching.observers:  # Replays repeat what a host step does.
             return
-        if frame.f_globals.get("__name__", "").startswith(_OWN):
-            return
         owner, name = function.__self__, function.__name__
         if isinstance(owner, types.ModuleType):
-            what = _IMPURE.get(function)
+            is_system_call = owner.__name__ == os.name and name != "fspath"
+            what = _IMPURE.get(function, f"it calls os.{name}" if is_system_call else None)
         elif id(owner) in snapshot.opaque:
             what = f"it calls {snapshot.opaque[id(owner)]}.{name}, whose state cannot be checked"
         else:
             what = _IMPURE_METHODS.get(name)
-        if what:
+        if what and not _is_housekeeping(frame):
             refuse(what)
 
     sys.setprofile(on_event)
@@ -130,4 +140,12 @@ def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterato
         sys.setprofile(None)
 
 
-_OWN = ("tinyflux.", "importlib", "_frozen_importlib")
+def _is_housekeeping(frame: types.FrameType | None) -> bool:
+    """Whether the frame is tinyflux's own, or works for an import or for a device's set-up."""
+    modules = []
+    while frame and frame.f_globals.get("__name__") != "tinyflux.compiler.capture":
+        modules.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    if modules and modules[0].startswith("tinyflux.") and not modules[0].startswith("tinyflux.io"):
+        return True
+    return any(name.startswith(("tinyflux.backend", "importlib", "_frozen")) for name in modules)

@@ -1,5 +1,6 @@
 """Sorts Python's values and modules by how much of them a guard can see."""
 
+import dataclasses
 import enum
 import logging
 import pathlib
@@ -12,13 +13,14 @@ import numpy as np
 from tinyflux.core import dtypes, host
 from tinyflux.core.callers import is_library_file
 from tinyflux.core.op import Op
+from tinyflux.tree.structure import Node
 
 VALUES = (int, float, complex, str, bytes, range, pathlib.PurePath, np.dtype, np.generic)
 """The types that are compared by value."""
 SINGLETONS = (type(None), bool, enum.Enum, Op, logging.Logger, types.CodeType, types.GenericAlias)
 """Those that are compared by identity."""
 ATOMS = (*VALUES, *SINGLETONS)
-"""Those that are not looked into."""
+"""Those that a result may hold as they are."""
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
 _POINTER = struct.calcsize("P")
@@ -27,6 +29,11 @@ _POINTER = struct.calcsize("P")
 def can_be_live(x: host.NDArray) -> bool:
     """Whether a tensor can be made over the array, which a replay then reads where it lies."""
     return x.dtype in dtypes.ALL and host.can_share(x)
+
+
+def is_record(value: object) -> bool:
+    """Whether it is an instance of a dataclass, and no layer."""
+    return dataclasses.is_dataclass(type(value)) and not isinstance(value, Node)
 
 
 def is_plain(value: object) -> bool:

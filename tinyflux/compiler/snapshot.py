@@ -9,6 +9,7 @@ import collections
 import contextvars
 import functools
 import gc
+import logging
 import os
 import random
 import sys
@@ -90,10 +91,30 @@ class Snapshot:
         self._visit_array(register, True)
         self._visit_pending()
 
-    def names_of(self, value: object) -> set[str]:
-        """What the code may know a value by, as `Mentions` has it."""
+    def is_only_passed_on(self, array: object) -> bool:
+        """Whether the user's code, by the look of it, only gives an array to ops."""
+        names, mentions = self._names_of(array), self.mentions
+        callees = {callee for callee, argument in mentions.calls if argument in names}
+        own = [x for x in self.guards.values if callable(x) and self._owns_callable(x)]
+        return (
+            bool(callees or names & mentions.operands)
+            and names.isdisjoint(mentions.inspected)
+            and callees.isdisjoint(self._names_of(*own))
+        )
+
+    def _owns_callable(self, value: Any) -> bool:
+        if isinstance(value, types.FunctionType):
+            return self._ownership.owns(value.__globals__)
+        wraps = isinstance(value, types.MethodType | functools.partial | Transparent)
+        return wraps or self._ownership.owns_class(
+            value if isinstance(value, type) else type(value)
+        )
+
+    def _names_of(self, *values: object) -> set[str]:
+        """What the code may know these by, as `Mentions` has it."""
+        wanted = set(map(id, values))
         pairs = zip(self.guards.values, self.guards.paths, strict=True)
-        return {path.rpartition(".")[2] for x, path in pairs if x is value}
+        return {path.rpartition(".")[2] for x, path in pairs if id(x) in wanted}
 
     def _follow(self, register: int, is_argument: bool = False) -> None:
         self._pending.append((register, is_argument))
@@ -117,10 +138,10 @@ class Snapshot:
     def _visit(self, register: int, is_argument: bool) -> None:
         guards = self.guards
         value = guards.values[register]
-        if value is _C.MISSING or isinstance(value, kinds.SINGLETONS):
+        if value is _C.MISSING:
             return guards.pin(register)
-        if isinstance(value, kinds.VALUES) or (type(value) is frozenset and kinds.is_plain(value)):
-            return self._visit_value(register)
+        if isinstance(value, kinds.ATOMS) or (type(value) is frozenset and kinds.is_plain(value)):
+            return self._visit_atom(register)
         if type(value) is tuple:
             guards.check("type", register, tuple)
             return self._visit_container(register, is_argument)
@@ -139,29 +160,37 @@ class Snapshot:
                 self._searched[guards.constant(vars(value), f"{value.__name__}.")] = set()
         else:
             guards.check("object", register, type(value))
-            if isinstance(value, np.ndarray | list | tuple | dict):
+            if isinstance(value, np.ndarray | list | tuple | dict) or kinds.is_record(value):
                 self._visit_collection(register, is_argument)
             elif isinstance(value, types.FunctionType):
                 self._visit_function(register)
             else:
                 self._visit_object(register)
 
-    def _visit_value(self, register: int) -> None:
+    def _visit_atom(self, register: int) -> None:
         value = self.guards.values[register]
-        if isinstance(value, complex | np.generic) and not isinstance(value, float):
+        if isinstance(value, kinds.SINGLETONS):
+            self.guards.pin(register)
+        elif isinstance(value, complex | np.generic) and not isinstance(value, float):
             self.guards.check("type", register, type(value))
             self._follow_derived(register, repr)  # `==` confuses the zeros, and fails on NaN.
         else:
             self.guards.check("equal", register, value)
+        if isinstance(value, logging.Logger):
+            self._follow_derived(register, logging.Logger.getEffectiveLevel)
+        elif type(value).__module__ != "builtins" and self._ownership.owns_class(type(value)):
+            self._visit_fields(register)
 
     def _visit_collection(self, register: int, is_argument: bool) -> None:
         value = self.guards.values[register]
         (self._in_arguments.add if is_argument else self._in_arguments.discard)(id(value))
         if isinstance(value, np.ndarray):
             return self._visit_array(register, is_argument)
+        if kinds.is_record(value):
+            return self._visit_fields(register, is_argument)
         self._visit_container(register, is_argument)
         if type(value) not in (list, dict):
-            self._visit_fields(register, kinds.fields_of(value))
+            self._visit_fields(register)
         if isinstance(value, collections.defaultdict):
             self._follow_attributes(register, ["default_factory"])
 
@@ -242,7 +271,7 @@ class Snapshot:
                 else isinstance(value, type) and self._ownership.owns_class(value)
             )
             is_new = is_own and register not in self._reflected
-            if is_new and not self.mentions.reflected.isdisjoint(self.names_of(value)):
+            if is_new and not self.mentions.reflected.isdisjoint(self._names_of(value)):
                 self._reflected.add(register)
                 self._follow_derived(register, _members)
 
@@ -266,12 +295,14 @@ class Snapshot:
                     self._follow(self.guards.constant(member, f"{owner.__name__}.{name}"))
                 seen.add(name)
 
-    def _visit_fields(self, register: int, names: Iterable[str]) -> None:
+    def _visit_fields(self, register: int, is_argument: bool = False) -> None:
         value = self.guards.values[register]
+        names = kinds.fields_of(value)
         if isinstance(value, Node):  # Models are most of what is checked.
             self._visit_container(self.guards.fields(register), False)
             names = kinds.slots_of(type(value))
-        self._follow_attributes(register, names)
+        for name in names:
+            self._follow(self.guards.attribute(register, name), is_argument)
         self._visit_class(type(value), constructed=False)
 
     def _visit_object(self, register: int) -> None:
@@ -310,7 +341,7 @@ class Snapshot:
         if (is_hidden or not self._ownership.owns_class(kind)) and kinds.offers_an_array(value):
             self.foreign_arrays.append(f"{path}, a {kind.__module__}.{kind.__name__}")
             return self.guards.pin(register)
-        self._visit_fields(register, fields)
+        self._visit_fields(register)
         if is_hidden or not fields:
             self.guards.pin(register)
         if is_hidden and hasattr(kind, "cache_info"):

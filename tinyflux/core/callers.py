@@ -1,7 +1,7 @@
 """Tells the user's code from libraries', to say where something happened."""
 
 import functools
-import inspect
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -19,9 +19,15 @@ def is_library_file(filename: str) -> bool:
     return installed or filename.startswith("<frozen") or any(map(path.is_relative_to, _LIBRARIES))
 
 
+def user_depth() -> int:
+    """The `stacklevel` with which the caller's warning points at the user's code."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and is_library_file(frame.f_code.co_filename):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
 def user_line() -> str:
     """The innermost line of the user's code that is running, as "file:line"."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back and is_library_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+    frame = sys._getframe(user_depth() - 1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
