@@ -43,6 +43,8 @@ class Dnn {
   }
 
   cudnnHandle_t handle = nullptr;  // null if cuDNN is not in use
+  std::mutex
+      in_use;  // One thread may plan while another launches, and a handle is not for sharing.
   std::shared_ptr<fe::DeviceProperties> device;
 };
 
@@ -50,7 +52,11 @@ namespace {
 
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 
-constexpr int64_t kMostWorkspace = int64_t{1} << 30;
+// It is generous because the repeatable backward pass of attention keeps two bytes for each score,
+// and what would run in its place uses no tensor cores.
+int64_t most_workspace(const Gpu& gpu) {
+  return std::max<int64_t>(gpu.properties.memory / 8, int64_t{1} << 30);
+}
 
 bool is_available(Gpu& gpu) {
   if (!gpu.dnn) {
@@ -103,10 +109,8 @@ class Graph {
     const Value workspace = schedule_.temporary(DType::UInt8, {bytes});
     DnnSteps steps{schedule_.nested([&] {
       if (before) before();
-      schedule_.add([graph = graph_, values = values_, workspace,
-                     handle = dnn_.handle](const Launch& launch) {
-        execute(*graph, handle, values, workspace, launch);
-      });
+      schedule_.add([graph = graph_, values = values_, workspace, &dnn = dnn_](
+                        const Launch& launch) { execute(*graph, dnn, values, workspace, launch); });
       if (after) after();
     })};
     std::ranges::remove_copy_if(values_, std::back_inserter(steps.aligned), &Value::immediate);
@@ -126,6 +130,7 @@ class Graph {
 
   // False if cuDNN has no engine that is both repeatable and as exact as the dtype promises.
   bool plan() {
+    std::lock_guard lock(dnn_.in_use);
     if (graph_->validate().is_bad() ||
         graph_->build_operation_graph(dnn_.device ? nullptr : dnn_.handle).is_bad() ||
         graph_->create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}).is_bad()) {
@@ -136,11 +141,12 @@ class Graph {
     if (dtype_ == DType::Float32 && !schedule_.gpu.allows_tf32()) {
       barred.insert(barred.end(), {Note::TENSOR_CORE, Note::DOWN_CONVERT_INPUTS});
     }
-    graph_->deselect_numeric_notes(barred).deselect_workspace_greater_than(kMostWorkspace);
+    graph_->deselect_numeric_notes(barred).deselect_workspace_greater_than(
+        most_workspace(schedule_.gpu));
     return graph_->check_support().is_good() && graph_->build_plans().is_good();
   }
 
-  static void execute(const fe::graph::Graph& graph, cudnnHandle_t handle, const Values& values,
+  static void execute(const fe::graph::Graph& graph, Dnn& dnn, const Values& values,
                       const Value& workspace, const Launch& launch) {
     std::vector<float> scalars(values.size());
     std::unordered_map<int64_t, void*> addresses;
@@ -148,9 +154,10 @@ class Graph {
       if (values[i].immediate()) scalars[i] = values[i].real(launch);
       addresses[i + 1] = values[i].immediate() ? &scalars[i] : values[i].address(launch);
     }
-    Dnn::check(fe::detail::set_stream(handle, static_cast<cudaStream_t>(launch.stream)),
+    std::lock_guard lock(dnn.in_use);
+    Dnn::check(fe::detail::set_stream(dnn.handle, static_cast<cudaStream_t>(launch.stream)),
                "cudnnSetStream");
-    Dnn::check(graph.execute(handle, addresses, workspace.address(launch)));
+    Dnn::check(graph.execute(dnn.handle, addresses, workspace.address(launch)));
   }
 
   Schedule& schedule_;
@@ -320,7 +327,11 @@ std::optional<DnnSteps> dnn_steps(Schedule& schedule, const Attention& a) {
 }
 
 std::optional<DnnSteps> dnn_steps(Schedule& schedule, const AttentionGradient& a) {
-  if (!takes(a) || !std::ranges::all_of(Values{a.dq, a.dk, a.dv, a.dout}, has_aligned_rows) ||
+  // On Hopper, cuDNN before 9.26 does not mask what follows such a number of keys. That makes dq
+  // NaN for a query whose scores are all below -88: github.com/NVIDIA/cudnn-frontend/pull/628.
+  const bool misses_tail = schedule.gpu.properties.architecture == 90 && a.k.shape[2] % 128 == 64;
+  if (!takes(a) || misses_tail ||
+      !std::ranges::all_of(Values{a.dq, a.dk, a.dv, a.dout}, has_aligned_rows) ||
       !is_available(schedule.gpu)) {
     return std::nullopt;
   }

@@ -18,7 +18,11 @@ class Operands {
     for (const Value& value : all_) {
       broadcast_with(shape, value.shape);
       if (value.size() > largest->size()) largest = &value;
-      if (!value.immediate() && itemsize(value.dtype) > 2) pack = 4;
+    }
+    // Operands that are broadcast, such as a norm's float32 statistics, come from the cache.
+    for (const Value& value : all_) {
+      const bool streams = !value.immediate() && value.size() == largest->size();
+      if (streams && itemsize(value.dtype) > 2) pack = 4;
     }
     outer =
         element_loops(shape, broadcast_to(*largest, shape)->order(), {all_.begin(), all_.end()});

@@ -19,6 +19,7 @@ from tests.cuda.compare import (
 from tests.cuda.simulator import cudnn
 from tests.cuda.test_layers import CONVOLUTION_KERNELS, CONVOLUTIONS, heads, twice_in_two_layouts
 from tinyflux import nn
+from tinyflux.backend import cuda
 
 
 @pytest.fixture(params=list(cudnn.DESCRIPTIONS) if SIMULATED else ["cuda:0"])
@@ -88,3 +89,13 @@ def test_attention(dtype, queries, keys, groups, causal, variant, device):
     qkv = heads(dtype, queries, keys, 16, 16, groups)
     seen = assert_gradients_agree(attend, *qkv, device=device)
     assert (seen["attention"], seen["attention_backward"]) == (variant, variant)
+
+
+def test_attention_whose_scores_are_all_very_low(device):
+    """On Hopper, cuDNN's backward pass would give NaN for this number of keys."""
+    q, k, v = heads(fx.float16, 8, 64, 16, 16)
+    q[..., 0], k[..., 0] = 20, -20
+    seen = assert_gradients_agree(nn.dot_product_attention, q, k, v, device=device, tolerance=0.05)
+    is_hopper = cuda.describe()[device].architecture == 90
+    assert seen["attention"] == "cudnn"
+    assert seen["attention_backward"] == ("tinyflux" if is_hopper else "cudnn")

@@ -80,6 +80,7 @@ def test_random_numbers_have_the_same_bits():
         return [
             *[draw(1027, -0.3, 1.7, dtype=dtype, **options) for draw, dtype in floats],
             fx.random.randint(1027, -(2**62), 2**62 + 5, **options),
+            fx.random.randint(5, -(2**63), 2**63, **options),
             fx.random.bernoulli(0.3, 1027, **options),
             fx.random.permutation(50, **options),
         ]

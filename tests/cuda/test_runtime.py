@@ -10,9 +10,10 @@ import pytest
 import tinyflux as fx
 from tests.cuda.compare import SIMULATED, assert_agrees, needs_simulator, normal
 from tests.ops.entry import assert_close
-from tinyflux import losses, nn
+from tinyflux import losses, nn, optim
 from tinyflux.__main__ import main
 from tinyflux.backend import cuda
+from tinyflux.backend.discovery import resolve_device
 
 
 def on_gpu(data, dtype=None):
@@ -113,11 +114,11 @@ def test_other_bad_data_is_reported():
 
 
 def test_tf32_is_off_until_it_is_asked_for():
-    a = normal(256, 256, dtype=fx.float32)[: 8 if SIMULATED else None]
+    a, b = normal(2, 256, 256, dtype=fx.float32)[:, : 8 if SIMULATED else None]
 
     def error():
-        exact = a.astype(fx.float64) @ a.astype(fx.float64).T
-        return abs((a.to("cuda") @ a.to("cuda").T).to("cpu") - exact).max().item()
+        exact = a.astype(fx.float64) @ b.astype(fx.float64).T
+        return abs((a.to("cuda") @ b.to("cuda").T).to("cpu") - exact).max().item()
 
     before = error()
     fx.allow_tf32()
@@ -161,13 +162,31 @@ def test_a_compiled_call_becomes_a_graph_that_follows_its_inputs(pooled):
     assert cuda.opened[pooled].graph_launches - before >= 4
 
 
+def test_a_graph_can_hold_a_kernel_with_long_parameters(pooled):
+    """Adam's hold the addresses of all its tensors, which here pass the old limit of 4 KB."""
+
+    def update(opt, parameters, gradients):
+        fx.update(opt, parameters, gradients)
+
+    def train(parameters):
+        opt, step = fx.setup(optim.Adam(0.1), parameters), fx.compile(update, strict=True)
+        gradients = [p * p for p in parameters]
+        for _ in range(5):
+            step(opt, parameters, gradients)
+        return parameters
+
+    before = cuda.opened[resolve_device(pooled)].graph_launches
+    assert_agrees(train, [normal(2, dtype=fx.float32, seed=i) for i in range(100)], device=pooled)
+    assert cuda.opened[pooled].graph_launches > before
+
+
 @needs_simulator
 def test_a_training_step_never_waits_for_the_gpu(pooled):
     """A bad index would be raised by the first synchronisation."""
     model = fx.fmap(
         lambda x: x.to(pooled), nn.Chain(nn.Dense(3, 4), nn.BatchNorm(4), nn.Dropout(0.1))
     )
-    opt = fx.setup(fx.optim.Adam(), model)
+    opt = fx.setup(optim.Adam(), model)
     x, y = np.ones((5, 3), np.float32), np.arange(5) % 4
     fx.ones(1, device=pooled)[fx.tensor([7], device=pooled)]
     fx.update(opt, model, fx.gradient(lambda m: losses.cross_entropy(m(x), y), model)[0])

@@ -53,7 +53,9 @@ KERNEL normal_double(double* out, i64 size, const u64* state, double mean, doubl
 }
 
 KERNEL integer(i64* out, i64 size, const u64* state, u64 low, u64 high) {
-  fill<2>(out, size, state, [=](u64 word) { return low + __umul64hi(word, high - low); });
+  const u64 range = high - low;  // 0 stands for 2^64
+  fill<2>(out, size, state,
+          [=](u64 word) { return low + (range ? __umul64hi(word, range) : word); });
 }
 
 KERNEL bernoulli(Bool* out, i64 size, const u64* state, double probability, double) {
