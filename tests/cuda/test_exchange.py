@@ -5,6 +5,7 @@ import importlib
 import weakref
 from ctypes import byref, c_size_t, c_void_p
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import tinyflux as fx
 from tests.cuda.compare import needs_hardware, needs_simulator, normal
 from tests.cuda.simulator.calls import call, context_of
 from tests.ops.entry import DTYPES, assert_close
+from tinyflux.distributed import engines
+from tinyflux.distributed.world import world
 
 
 class Foreign:
@@ -107,3 +110,15 @@ def test_other_libraries_see_our_writes_and_we_theirs(name):
 def test_the_cupy_example():
     pytest.importorskip("cupy")
     assert importlib.import_module("examples.cupy_kernel").main() == pytest.approx(1.5, abs=0.02)
+
+
+@needs_hardware
+def test_nccl_with_one_rank():
+    pytest.importorskip("cupy")
+    pytest.importorskip("nvidia.nccl")
+    x = fx.arange(1000.0, device="cuda")
+    with mock.patch.object(world, "comm", SimpleNamespace(bcast=lambda key: key)):
+        engine = engines.engine_for(x.device)
+    world.wait(engine.all_reduce(x, "sum"))
+    world.wait(engine.broadcast(x, 0))
+    assert x.tolist() == list(range(1000))

@@ -204,7 +204,10 @@ def everything(folder):
     results["overflow"] = [one_rank_overflows(rule, rank) for rule in nested]
     results["batch norm"] = uneven_batch_norm(rank)
     results["collectives"] = collectives(rank)
-    with mock.patch.dict(sys.modules, stand_in_for_cupy.MODULES):
+    with (
+        mock.patch.dict(sys.modules, stand_in_for_cupy.MODULES),
+        mock.patch.dict(cuda.opened, {"cuda:0": stand_in_for_cupy.GPU}),
+    ):
         nccl = engines._NCCL("cuda:0")
     with mock.patch.object(engines, "_MPI", lambda: nccl):
         engines.engine_for.cache_clear()

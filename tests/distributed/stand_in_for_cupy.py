@@ -1,6 +1,7 @@
 """What the NCCL engine uses of CuPy, with the documented signatures, on host memory over MPI.
 
-As on a stream, work happens only later: here, when an event is polled.
+As on a stream, work happens only later: here, when an event is polled. Each collective must first
+have been made to wait for the stream of `GPU`.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ TYPES = {
 }
 OPS = {f"NCCL_{name}": name for name in ("SUM", "PROD", "MAX", "MIN")}
 
+GPU = SimpleNamespace(stream="ours", order=lambda earlier, later: later.append(earlier))
+
 
 class Stream:
     def __init__(self, non_blocking):
@@ -29,6 +32,7 @@ class Stream:
     @property
     def done(self):
         while self.queue:
+            assert self.queue.pop(0) == GPU.stream
             self.queue.pop(0)()
         return True
 
@@ -54,6 +58,7 @@ def in_place(send, receive, count, datatype):
 MODULES = {
     "cupy.cuda": SimpleNamespace(Device=contextlib.nullcontext, Stream=Stream),
     "cupy.cuda.nccl": SimpleNamespace(
+        available=True,
         NcclCommunicator=NcclCommunicator,
         get_unique_id=lambda: f"made on rank {world.rank}",
         **TYPES,

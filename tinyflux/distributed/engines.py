@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
-from tinyflux.backend.discovery import synchronize
+from tinyflux.backend import cuda
 from tinyflux.backend.extras import require
 from tinyflux.core.tensor import Tensor
 from tinyflux.distributed.world import world
@@ -44,13 +44,18 @@ class _NCCL:
     """Works on a stream of its own, so that kernels launched meanwhile overlap with it."""
 
     def __init__(self, device: str) -> None:
-        self._cuda = require("cupy.cuda", "nccl", "Communicating GPU tensors")
+        runtime = require("cupy.cuda", "nccl", "Communicating GPU tensors")
         self._nccl = nccl = require("cupy.cuda.nccl", "nccl", "Communicating GPU tensors")
-        self._device = self._cuda.Device(int(device.partition(":")[2] or 0))
+        if not nccl.available:
+            raise ImportError(
+                "Communicating GPU tensors needs NCCL, which CuPy could not load. Install the "
+                "'nccl' extra: run pip install \".[nccl]\" in a checkout of tinyflux."
+            )
+        self._gpu, self._device = cuda.opened[device], runtime.Device(cuda.index_of(device))
         with self._device:
             key = world.comm.bcast(nccl.get_unique_id() if world.rank == 0 else None)
             self._comm = nccl.NcclCommunicator(world.size, key, world.rank)
-            self._stream = self._cuda.Stream(non_blocking=True)
+            self._stream = runtime.Stream(non_blocking=True)
 
     def all_reduce(self, vector: Tensor, op: str) -> Done:
         return self._start(self._comm.allReduce, vector, getattr(self._nccl, f"NCCL_{op.upper()}"))
@@ -59,7 +64,7 @@ class _NCCL:
         return self._start(self._comm.broadcast, vector, root)
 
     def _start(self, collective: Callable[..., None], vector: Tensor, option: int) -> Done:
-        synchronize(vector.device)  # The kernels that fill the vector are on another stream.
+        self._gpu.order(self._gpu.stream, self._stream.ptr)  # after the kernels that fill it
         dtype = getattr(self._nccl, f"NCCL_{vector.dtype.name.upper()}")
         address = _address(vector)
         with self._device:

@@ -48,7 +48,7 @@ def _header(capsule: object) -> _Header:
 
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
-    return (_CPU, 0) if x.device == "cpu" else (_CUDA, int(x.device.partition(":")[2] or 0))
+    return (_CPU, 0) if x.device == "cpu" else (_CUDA, cuda.index_of(x.device))
 
 
 def to_dlpack(
