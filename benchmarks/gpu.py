@@ -1,7 +1,9 @@
 """The GPU table, against PyTorch: `python -m benchmarks.gpu [NAME ...]`."""
 
 import argparse
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +38,26 @@ def large_inputs(name: str, rehearsal: bool) -> Arrays:
     return {"x": rng.standard_normal(shape, np.float32), "y": rng.integers(1000, size=shape[0])}
 
 
+def queued(step: Callable[[], Any], steps: int, wait: Callable[[], None]) -> Callable[[], Any]:
+    """For an entrant: a call that queues `steps` steps, and then waits for the device.
+
+    The first two calls take one step each. Their results are compared, and training runs that
+    round differently soon drift apart.
+    """
+    counts = itertools.chain((1, 1), itertools.repeat(steps))
+
+    def call() -> Any:
+        for _ in range(next(counts) - 1):
+            step()
+        result = step()
+        wait()
+        return result
+
+    return call
+
+
 def measure(name: str, device: str, compiles_torch: bool) -> dict[str, float]:
-    """Seconds for a step. Each timed call queues several, and then waits for the device."""
+    """Seconds for a step."""
     large, rehearsal = RACES[name].large, device == "cpu"
     arrays = large_inputs(name, rehearsal) if large else inputs(name)
     steps = 1 if rehearsal else 3 if large else 20

@@ -9,22 +9,26 @@ import argparse
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+HEADERS = ROOT / "build" / "headers"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider"]
 
 # The files of tests/cuda, and how many processes share each. Most of the time goes on compiling.
-GROUPS = {"table": 6, "kernels": 2, "layers": 3, "cudnn": 1, "training": 1, "exchange": 1}
+GROUPS = {"table": 5, "kernels": 2, "layers": 2, "cudnn": 1, "training": 1, "library": 1}
 SAMPLE = ["tests/cuda/test_kernels.py", "tests/cuda/test_layers.py", "-k", "float32 and not layout"]
+REPLACEABLE = "convolution or attention or channel_norms"  # Our kernels do these if cuDNN does not.
 
 
 class Outcome(NamedTuple):
@@ -32,6 +36,39 @@ class Outcome(NamedTuple):
     verdict: str
     seconds: float = 0
     output: str = ""
+
+
+def fetch_headers() -> None:
+    """Unpacks the headers that the build needs and that PyTorch's CUDA wheels do not bring."""
+    pins = dict(re.findall(r'"([\w-]+)(?:\[.*\])?==(.+?)"', (ROOT / "pyproject.toml").read_text()))
+    wanted = [
+        f"cuda-toolkit[cccl,crt]=={pins['cuda-toolkit']}",
+        f"nvidia-cudnn-frontend=={pins['nvidia-cudnn-frontend']}",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        download = [sys.executable, "-m", "pip", "download", "-q", "--only-binary=:all:"]
+        if subprocess.run([*download, "-d", folder, *wanted], check=False).returncode:
+            sys.exit(f"error: pip could not download {' and '.join(wanted)}.")
+        shutil.rmtree(HEADERS, ignore_errors=True)
+        for path in Path(folder).glob("*.whl"):
+            with zipfile.ZipFile(path) as wheel:
+                # Of CCCL, only nv/target is included.
+                names = [n for n in wheel.namelist() if "include/" in n and "/cccl/" not in n]
+                wheel.extractall(HEADERS, names)
+    print(f"The headers are in {HEADERS}. Take that folder to the GPU machine with the checkout.")
+
+
+def environment() -> dict[str, str]:
+    def before(name: str, *folders: Path) -> dict[str, str]:
+        return {name: os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))}
+
+    return {
+        **os.environ,
+        **before("PYTHONPATH", ROOT, HEADERS),
+        **before("CPLUS_INCLUDE_PATH", HEADERS / "nvidia" / "cu13" / "include"),
+        "PYTHONUNBUFFERED": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Any warning from one would fail the tests.
+    }
 
 
 class Runner:
@@ -47,7 +84,7 @@ class Runner:
             process = subprocess.Popen(
                 command,
                 cwd=ROOT,
-                env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables,
+                env=environment() | variables,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -80,6 +117,10 @@ def find_sanitizer() -> str | None:
     return shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
 
 
+def group(name: str) -> list[str]:
+    return [*PYTEST, f"tests/cuda/test_{name}.py"]
+
+
 def check(runner: Runner, on_gpu: bool, slack: float) -> None:
     python = sys.executable
     build = [python, "setup.py", "-q", "build_ext", "--inplace"]
@@ -87,24 +128,29 @@ def check(runner: Runner, on_gpu: bool, slack: float) -> None:
     runner.run("info", [python, "-m", "tinyflux", "info"], 20 * slack)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, count in GROUPS.items():
-            for i in range(1, count + 1):
-                command = [*PYTEST, f"tests/cuda/test_{name}.py", f"--share={i}/{count}"]
-                pool.submit(runner.run, f"{name} {i}/{count}", command, 130 * slack)
+
+        def start(name: str, command: list[str], **variables: str) -> None:
+            variables["TINYFLUX_NUM_THREADS"] = "1"
+            pool.submit(runner.run, name, command, 130 * slack, **variables)
+
         sanitizer = find_sanitizer() if on_gpu else None
         for tool in ("memcheck", "racecheck"):
             if sanitizer is None:
                 runner.note(Outcome(tool, "skipped: it needs a GPU and compute-sanitizer"))
                 continue
             command = [sanitizer, "--tool", tool, "--error-exitcode", "1", *PYTEST, *SAMPLE]
-            ours_alone = {"TINYFLUX_CUDA_CACHING": "0", "TINYFLUX_CUDNN": "0"}
-            pool.submit(runner.run, tool, command, 130 * slack, **ours_alone)
+            start(tool, command, TINYFLUX_CUDA_CACHING="0", TINYFLUX_CUDNN="0")
+        for name, count in GROUPS.items():
+            for i in range(1, count + 1):
+                start(f"{name} {i}/{count}", [*group(name), f"--share={i}/{count}"])
+        start("exchange", group("exchange"))
+        start("without cuDNN", [*group("layers"), "-k", REPLACEABLE], TINYFLUX_CUDNN="0")
     # These take most of the memory, so they run alone.
-    runner.run("runtime", [*PYTEST, "tests/cuda/test_runtime.py"], 40 * slack)
+    runner.run("runtime", group("runtime"), 40 * slack)
 
     race = [python, "-m", "benchmarks.gpu", "--device", "cuda" if on_gpu else "cpu"]
-    for name in ("mha", "tiny", "mlp", "cnn", "lstm", "resnet50", "gpt2"):
-        runner.run(f"race {name}", [*race, "--no-torch-compile", name], 50 * slack)
+    for name in ("mha", "tiny", "mlp", "cnn", "lstm", "gpt2", "resnet50"):
+        runner.run(f"race {name}", [*race, "--no-torch-compile", name], 90 * slack)
     for name in ("gpt2", "resnet50") if on_gpu else ():
         runner.run(f"race {name} with torch.compile", [*race, name], 180 * slack)
 
@@ -123,7 +169,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=ROOT / "out" / "gpu-check.md")
     parser.add_argument("--minutes", type=float, default=8, help="scales every time limit")
+    parser.add_argument(
+        "--fetch-headers",
+        action="store_true",
+        help="only download, into build/headers, what a machine with PyTorch's wheels lacks",
+    )
     options = parser.parse_args()
+    if options.fetch_headers:
+        fetch_headers()
+        return 0
     runner, on_gpu = Runner(60 * options.minutes - 10), has_driver()
     try:
         check(runner, on_gpu, options.minutes / 8)

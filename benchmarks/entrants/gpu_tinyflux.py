@@ -6,6 +6,7 @@ from typing import Any
 import tinyflux as fx
 from benchmarks.entrants import with_tinyflux
 from benchmarks.entrants.with_tinyflux import summarise as summarise
+from benchmarks.gpu import queued
 from benchmarks.workloads import Arrays
 from tinyflux import models, nn, optim
 
@@ -37,12 +38,4 @@ def build(
         opt, y = fx.setup(optim.Adam(1e-3), m), fx.tensor(arrays["y"], device=device)
         function, args = with_tinyflux.train_step, (m, opt, x, y)
     step = fx.compile(function, strict=True) if compiled else function
-
-    def call() -> Any:
-        first = step(*args)
-        for _ in range(steps - 1):
-            step(*args)
-        fx.synchronize()
-        return first
-
-    return call
+    return queued(lambda: step(*args), steps, fx.synchronize)

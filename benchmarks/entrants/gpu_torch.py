@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from benchmarks.entrants import with_torch
 from benchmarks.entrants.with_torch import summarise as summarise
+from benchmarks.gpu import queued
 from benchmarks.workloads import Arrays
 
 
@@ -83,15 +84,7 @@ def build(
     }
     with torch.device(device):
         step = with_torch.build(name, arrays, weights, compiled, 1)
-
-    def call() -> Any:
-        first = step()
-        for _ in range(steps - 1):
-            step()
-        torch.get_device_module(device).synchronize()
-        return first
-
-    return call
+    return queued(step, steps, torch.get_device_module(device).synchronize)
 
 
 def _autocast(make: Callable[[], nn.Module], device: str) -> nn.Module:
