@@ -10,10 +10,11 @@ import pytest
 import tinyflux as fx
 from tests.cuda import simulator
 from tests.cuda.compare import in_dtype, launches, needs_simulator, normal, with_gradients
-from tests.ops.entry import DTYPES, FLOATS
+from tests.ops.entry import DTYPES
 from tinyflux import _C, losses, nn, optim
 from tinyflux.backend import cuda, nvrtc
 from tinyflux.core.program import Expr, Program, inputs
+from tinyflux.ops.attention import cache_positions
 
 compile_and_cache = simulator.real_compile_source
 
@@ -37,8 +38,7 @@ def use_every_kernel(x):
 
     with_gradients(forward)(model, image, sequence)
     fx.update(fx.setup(optim.Adam(), model), model, model)
-    attention = model[1][1]
-    attention(sequence, cache=attention.make_cache(2, 8))
+    cache_positions(labels[0], 1, 1)
 
 
 def use_every_operator(dtype):
@@ -55,35 +55,49 @@ def use_every_operator(dtype):
     return used
 
 
-def files_of(sources):
-    return {re.findall(r'#include "(.+)"', source)[-1] for source in sources}
+def file_of(source):
+    return re.findall(r'#include "(.+)"', source)[-1]
+
+
+# NVRTC is slow, so the architectures share out the dtypes. Each still gets every kernel.
+SHARES = {80: (fx.float64, fx.float16), 90: (fx.float32, fx.bfloat16)}
 
 
 @needs_simulator
-def test_every_kernel_compiles_for_both_architectures():
+@pytest.mark.parametrize("architecture", SHARES)
+def test_every_kernel_compiles(architecture):
     """It runs in a process of its own, in which no kernel has been loaded yet."""
-    subprocess.run([sys.executable, "-m", "tests.cuda.test_nvrtc"], cwd=simulator.ROOT, check=True)
+    command = [sys.executable, "-m", "tests.cuda.test_nvrtc", str(architecture)]
+    subprocess.run(command, cwd=simulator.ROOT, check=True)
 
 
-def compile_everything():
-    simulator.install()
-    assert all(use_every_operator(dtype) > 20 for dtype in (fx.int64, fx.float32, fx.float64))
-    for dtype in DTYPES:
-        fx.ones(3, dtype, device="cuda:1").astype(fx.bool).astype(dtype)
-    many = [fx.ones(1, device="cuda:1") for _ in range(576)]  # as many as one launch can take
+def use_the_extremes(dtype):
+    """Every operator and conversion, and the most parameters and shared memory of any launch."""
+    assert all(use_every_operator(compute) > 20 for compute in (fx.int64, dtype))
+    x, sources = fx.ones(3, dtype, device="cuda:1"), inputs(len(DTYPES))
+    every_type = [fx.empty_like(x, dtype=other) for other in DTYPES]
+    Program("all", sources, len(DTYPES), dtype).map_kernel().run(*every_type, *every_type)
+    many = [x.copy() for _ in range(576)]
     fx.update(fx.setup(optim.Adam(), many), many, many)
-    generated = list(simulator.sources)
-    for dtype in FLOATS:
+    heads = fx.ones((1, 1, 1, 1024 // dtype.itemsize), dtype, device="cuda:1")
+    nn.dot_product_attention(heads, heads, heads)
+
+
+def compile_everything(architecture):
+    simulator.install()
+    use_the_extremes(SHARES[architecture][0])
+    extremes = set(simulator.sources)
+    for dtype in SHARES[architecture]:
         with launches() as seen:
             use_every_kernel(normal(128, dtype=dtype).to("cuda:1"))
         assert set(seen) == set(cuda.extension().kernel_names())
-    assert files_of(simulator.sources) == {path.name for path in nvrtc.KERNELS.glob("*.cu")}
+    files = {file_of(source) for source in simulator.sources}
+    assert files == {path.name for path in nvrtc.KERNELS.glob("*.cu")}
 
-    # Other maps differ from those above only in their mix of operators and types.
-    sources = generated + [s for s in simulator.sources if files_of([s]) != {"map.cu"}]
-    for i, source in enumerate(sources):
-        for architecture in (80, 90) if "EXPRESSION" not in source else ((80, 90)[i % 2],):
-            image, remarks = nvrtc.build(source, architecture, simulator.sources[source])
+    for source, fuses in simulator.sources.items():
+        # Other maps differ from those only in their mix of operators and types.
+        if source in extremes or file_of(source) != "map.cu":
+            image, remarks = nvrtc.build(source, architecture, fuses)
             assert image.startswith(b"\x7fELF")
             assert not remarks, remarks
 
@@ -112,4 +126,4 @@ def test_a_compile_error_shows_the_compilers_words():
 
 
 if __name__ == "__main__":
-    compile_everything()
+    compile_everything(int(sys.argv[1]))
