@@ -139,7 +139,7 @@ class BuildExtensions(build_ext):
         """What to compile. Some folders go as one unit, since headers take most of their time."""
         units, folders = [], defaultdict(list)
         for name in extension.sources:
-            joined = name.startswith(("csrc/bindings/", "csrc/cpu/"))
+            joined = not name.startswith(("csrc/core/", "csrc/cuda/dnn.cpp"))
             folder = "bindings" if "/bindings/" in name else Path(name).parent.name
             (folders[folder] if joined else units).append(name)
         for folder, names in reversed(folders.items()):

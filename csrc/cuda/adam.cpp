@@ -1,8 +1,7 @@
 // "adam": one launch for all the parameters of a dtype.
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::adam {
 
 enum { kStep, kRate, kSkip, kBeta1, kBeta2, kEps, kWeightDecay, kSettings };
 
@@ -56,5 +55,4 @@ bool schedule_adam(Schedule& schedule, const Call& call) {
 
 const Register adam("adam", schedule_adam);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::adam

@@ -2,8 +2,7 @@
 #include "cuda/dnn.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::attention {
 
 constexpr int64_t kTile = 64;
 
@@ -112,5 +111,4 @@ const Register forward("attention", schedule_forward);
 const Register backward("attention_backward", schedule_backward);
 const Register positions("cache_positions", schedule_positions);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::attention

@@ -2,8 +2,7 @@
 // Weights and statistics may have float types of their own.
 #include "cuda/dnn.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::channel_norm {
 
 // Views of the operands that broadcast together, with the axes (sample, group, channel, ...).
 class Sets {
@@ -180,5 +179,4 @@ bool schedule_backward(Schedule& schedule, const Call& call) {
 const Register forward("channel_norm", schedule_forward);
 const Register backward("channel_norm_backward", schedule_backward);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::channel_norm

@@ -2,8 +2,7 @@
 #include "cuda/dnn.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::conv {
 
 constexpr int64_t kTile = 64;
 
@@ -104,5 +103,4 @@ const Register input_gradient("conv_input_gradient",
 const Register weight_gradient("conv_weight_gradient",
                                schedule_convolution<Convolution::kWeightGradient, 2, 1, 0>);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::conv

@@ -2,8 +2,7 @@
 #include "cuda/expression.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::cross_entropy {
 
 enum { kOut, kLogits, kLabels, kWeight, kSmoothing, kDloss };
 enum { kNone, kSum, kMean };
@@ -48,5 +47,4 @@ bool schedule_cross_entropy(Schedule& schedule, const Call& call) {
 const Register forward("cross_entropy", schedule_cross_entropy<true>);
 const Register backward("cross_entropy_backward", schedule_cross_entropy<false>);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::cross_entropy

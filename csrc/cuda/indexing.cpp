@@ -1,8 +1,7 @@
 // "gather" and "scatter".
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::indexing {
 
 // What kernels/indexing.cuh is told.
 struct Indexing {
@@ -71,5 +70,4 @@ bool schedule_scatter(Schedule& schedule, const Call& call) {
 
 const Register gather("gather", schedule_gather), scatter("scatter", schedule_scatter);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::indexing

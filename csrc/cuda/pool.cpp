@@ -1,8 +1,7 @@
 // "max_pool", "mean_pool" and their backward passes.
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::pool {
 
 // An `Axis` of kernels/pool.cu.
 Parameters describe_axis(const Call& call, const Layout& x, const Layout& y, int axis) {
@@ -57,5 +56,4 @@ const Register max_pool_backward("max_pool_backward", schedule_pool<false, true>
 const Register mean_pool("mean_pool", schedule_pool<true, false>);
 const Register mean_pool_backward("mean_pool_backward", schedule_pool<false, false>);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::pool

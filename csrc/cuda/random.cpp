@@ -1,8 +1,7 @@
 // "random".
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::random {
 
 struct Generator {
   int64_t distribution;
@@ -32,5 +31,4 @@ bool schedule_random(Schedule& schedule, const Call& call) {
 
 const Register random("random", schedule_random);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::random

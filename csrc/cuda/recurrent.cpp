@@ -3,8 +3,7 @@
 #include "cuda/gemm.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::recurrent {
 
 constexpr int kGruV3 = 4;
 constexpr int64_t kGates[] = {1, 1, 4, 3, 3};
@@ -129,5 +128,4 @@ bool schedule_backward(Schedule& schedule, const Call& call) {
 const Register forward("recurrent", schedule_forward);
 const Register backward("recurrent_backward", schedule_backward);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::recurrent

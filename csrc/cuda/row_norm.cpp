@@ -2,8 +2,7 @@
 #include "cuda/expression.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::row_norm {
 
 struct Rows {
   Rows(const Call& call, const Value& x) : dtype(x.dtype) {
@@ -82,5 +81,4 @@ bool schedule_backward(Schedule& schedule, const Call& call) {
 const Register forward("row_norm", schedule_forward);
 const Register backward("row_norm_backward", schedule_backward);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::row_norm

@@ -2,8 +2,7 @@
 #include "core/program.h"
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::scan {
 
 constexpr int64_t kChunk = 32;
 
@@ -64,5 +63,4 @@ bool schedule_scan(Schedule& schedule, const Call& call) {
 
 const Register scan_kernel("scan", schedule_scan);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::scan

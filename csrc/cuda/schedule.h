@@ -127,7 +127,8 @@ struct Call : Request {
   std::vector<Value> values(size_t begin, size_t end) const;
 };
 
-// A kernel adds its steps to a schedule, or returns false to decline. It registers itself at the
+// A kernel adds its steps to a schedule, or returns false to decline. Each family has a namespace,
+// because the files are compiled as one unit. A kernel registers itself at the
 // end of its file: `const Register gemm("gemm", schedule_gemm);`
 using Scheduler = bool (*)(Schedule&, const Call&);
 struct Register {

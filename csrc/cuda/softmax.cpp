@@ -1,8 +1,7 @@
 // "softmax" and "softmax_backward".
 #include "cuda/geometry.h"
 
-namespace tinyflux::cuda {
-namespace {
+namespace tinyflux::cuda::softmax {
 
 template <bool Forward>
 bool schedule_softmax(Schedule& schedule, const Call& call) {
@@ -22,5 +21,4 @@ bool schedule_softmax(Schedule& schedule, const Call& call) {
 const Register forward("softmax", schedule_softmax<true>);
 const Register backward("softmax_backward", schedule_softmax<false>);
 
-}  // namespace
-}  // namespace tinyflux::cuda
+}  // namespace tinyflux::cuda::softmax
