@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 import tinyflux as fx
+from tinyflux import _C
 from tinyflux.backend import cuda, nvidia
 
 
@@ -26,6 +27,9 @@ def pretend(monkeypatch, extension, driver=None):
 
 OLD_DRIVER = mock.Mock(**{"load_driver.side_effect": RuntimeError("it supports CUDA 12.4")})
 OLD_GPU = mock.Mock(**{"describe_devices.return_value": [("Tesla T4", 75, 2**34)]})
+FINDS_NOTHING = SimpleNamespace(
+    DynamicLibNotFoundError=OSError, load_nvidia_dynamic_lib=mock.Mock(side_effect=OSError)
+)
 
 
 @pytest.mark.parametrize(
@@ -49,11 +53,17 @@ def test_missing_libraries_are_named(monkeypatch):
     with pytest.raises(ImportError, match=r"'cuda' extra"):
         nvidia.locate("cublas")
 
-    finder = SimpleNamespace(
-        DynamicLibNotFoundError=OSError, load_nvidia_dynamic_lib=mock.Mock(side_effect=OSError)
-    )
-    monkeypatch.setitem(sys.modules, "cuda.pathfinder", finder)
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", FINDS_NOTHING)
     with pytest.raises(RuntimeError, match=r"needs cuBLAS.*'cuda' extra"):
         nvidia.locate("cublas")
     with pytest.warns(UserWarning, match="slower kernels"):
         assert nvidia.locate("cudnn") == ""
+
+
+def test_cudnn_is_found_in_its_wheel_if_pathfinder_does_not_know_it(monkeypatch, tmp_path):
+    library = tmp_path / "nvidia" / "cudnn" / "lib" / "libcudnn.so.9"
+    library.parent.mkdir(parents=True)
+    library.symlink_to(_C.__file__)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", FINDS_NOTHING)
+    assert nvidia.load("cudnn") == str(library)

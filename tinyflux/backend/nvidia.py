@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,9 @@ def load(name: str) -> str:
     try:
         path = pathfinder.load_nvidia_dynamic_lib(name).abs_path
     except pathfinder.DynamicLibNotFoundError as error:
+        if name == "cudnn" and (wheel := _cudnn_of_wheel()):  # Older pathfinders do not know it.
+            ctypes.CDLL(wheel)
+            return wheel
         raise RuntimeError(
             f"using a GPU needs {_NAMES[name]}, which was not found. Install the 'cuda' extra: "
             'run pip install ".[cuda]" in a checkout of tinyflux.'
@@ -28,6 +32,11 @@ def load(name: str) -> str:
         for builtins in Path(path).parent.glob("libnvrtc-builtins.so.13.*"):
             ctypes.CDLL(str(builtins))
     return str(path)
+
+
+def _cudnn_of_wheel() -> str | None:
+    paths = (Path(root, "nvidia", "cudnn", "lib", "libcudnn.so.9") for root in sys.path)
+    return next((str(path) for path in paths if path.exists()), None)
 
 
 def locate(name: str) -> str:
