@@ -9,7 +9,8 @@ import pytest
 
 import tinyflux as fx
 from tests.ops.entry import FLOATS, assert_close, results
-from tinyflux.backend import nvidia
+from tinyflux.backend import cuda, nvidia
+from tinyflux.backend.discovery import resolve_device
 from tinyflux.core.observers import Observer, observed_by
 
 
@@ -69,12 +70,23 @@ def with_gradients(function):
     return run
 
 
-def assert_agrees(function, *args, kernels=(), device="cuda", tolerance=None):
-    """`function` gives on `device` what it does on the CPU, by running `kernels`."""
+@contextlib.contextmanager
+def a_graph_runs(device):
+    gpu = cuda.opened[resolve_device(device)]
+    before = gpu.graph_launches
+    yield {}
+    assert gpu.graph_launches > before
+
+
+def assert_agrees(function, *args, kernels=(), device="cuda", tolerance=None, as_graph=False):
+    """`function` gives on `device` what it does on the CPU, by running `kernels`.
+
+    Compiled functions run eagerly while launches are collected, so pass `as_graph` to test one.
+    """
     fx.random.seed(0)
     expected = results(function(*moved(args, "cpu")))
     fx.random.seed(0)
-    with launches() as seen:
+    with a_graph_runs(device) if as_graph else launches() as seen:
         actual = results(function(*moved(args, device)))
     assert set(kernels) <= set(seen)
     assert [y.dtype for y in actual] == [y.dtype for y in expected]

@@ -5,6 +5,7 @@ import pytest
 import tinyflux as fx
 from tests.cuda.compare import assert_agrees, assert_gradients_agree, call, normal
 from tinyflux import callbacks, losses, models, nn, optim
+from tinyflux.models.decoder import _WORTH_COMPILING
 
 
 def single(*shape, seed=0):
@@ -76,11 +77,11 @@ def test_optimisers(rule):
 def test_generation(kind, pooled):
     def generate(model, ids):
         sampled = model.generate(ids, 4, 2.0, top_k=4, top_p=0.9, mask=ids[:, ::-1] > 0)
-        return model.generate(ids, 4), sampled
+        return model.generate(ids, _WORTH_COMPILING), sampled
 
     fx.random.seed(0)
     model = kind(vocab=5, dims=8, depth=1, nheads=2, hidden=8, init=lambda shape: single(*shape))
-    assert_agrees(generate, model, IDS, device=pooled)
+    assert_agrees(generate, model, IDS, device=pooled, as_graph=True)
 
 
 def test_a_training_run_resumes(tmp_path):

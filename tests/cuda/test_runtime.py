@@ -13,7 +13,6 @@ from tests.ops.entry import assert_close
 from tinyflux import losses, nn, optim
 from tinyflux.__main__ import main
 from tinyflux.backend import cuda
-from tinyflux.backend.discovery import resolve_device
 
 
 def on_gpu(data, dtype=None):
@@ -175,9 +174,8 @@ def test_a_graph_can_hold_a_kernel_with_long_parameters(pooled):
             step(opt, parameters, gradients)
         return parameters
 
-    before = cuda.opened[resolve_device(pooled)].graph_launches
-    assert_agrees(train, [normal(2, dtype=fx.float32, seed=i) for i in range(100)], device=pooled)
-    assert cuda.opened[pooled].graph_launches > before
+    parameters = [normal(2, dtype=fx.float32, seed=i) for i in range(100)]
+    assert_agrees(train, parameters, device=pooled, as_graph=True)
 
 
 @needs_simulator

@@ -57,10 +57,11 @@ def training(rule, step=step, steps=3):
 
 
 MODELS = pytest.mark.parametrize("make", [cnn, lstm, transformer])
+PRECISIONS = pytest.mark.parametrize("precision", [fx.f32, fx.bf16], ids=["float32", "bfloat16"])
 
 
 @MODELS
-@pytest.mark.parametrize("precision", [fx.f32, fx.bf16], ids=["float32", "bfloat16"])
+@PRECISIONS
 def test_steps_match_the_cpu(make, precision):
     fx.random.seed(1)
     model, x = make()
@@ -69,13 +70,18 @@ def test_steps_match_the_cpu(make, precision):
 
 
 @MODELS
-def test_compiled_steps_match_the_cpu_and_learn(make, pooled):
+@PRECISIONS
+def test_compiled_steps_match_the_cpu_and_learn(make, precision, pooled):
     fx.random.seed(1)
     model, x = make()
-    train = training(optim.Adam(0.01, eps=1e-3), fx.compile(step, strict=True), steps=6)
-    assert_agrees(train, model, x, device=pooled)
-    history = train(fx.fmap(lambda p: p.to(pooled), model), x.to(pooled))[0]
-    assert history[-1] < history[0]
+
+    def train(model, x):
+        compiled = fx.compile(step, strict=True)
+        history, *state = training(optim.Adam(0.01, eps=1e-3), compiled, steps=6)(model, x)
+        assert history[-1] < history[0]
+        return history, *state
+
+    assert_agrees(train, precision(model), x, device=pooled, as_graph=True)
 
 
 @MODELS
