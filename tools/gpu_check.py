@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -72,8 +73,9 @@ def environment() -> dict[str, str]:
 
 
 class Runner:
-    def __init__(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
+    def __init__(self, seconds: float, path: Path, on_gpu: bool) -> None:
+        self.deadline, self.path, self.on_gpu = time.monotonic() + seconds, path, on_gpu
+        self.lock = threading.Lock()
         self.outcomes: list[Outcome] = []
 
     def run(self, name: str, command: list[str], limit: float, **variables: str) -> None:
@@ -101,8 +103,12 @@ class Runner:
             self.note(Outcome(name, verdict, time.monotonic() - start, log.read()[-12000:]))
 
     def note(self, outcome: Outcome) -> None:
-        print(f"{outcome.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
-        self.outcomes.append(outcome)
+        """Writes the report afresh, so that a run which is cut short still leaves one."""
+        with self.lock:
+            print(f"{outcome.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
+            self.outcomes.append(outcome)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_text(report(self.outcomes, self.on_gpu))
 
 
 def has_driver() -> bool:
@@ -121,8 +127,8 @@ def group(name: str) -> list[str]:
     return [*PYTEST, f"tests/cuda/test_{name}.py"]
 
 
-def check(runner: Runner, on_gpu: bool, slack: float) -> None:
-    python = sys.executable
+def check(runner: Runner, slack: float) -> None:
+    python, on_gpu = sys.executable, runner.on_gpu
     build = [python, "setup.py", "-q", "build_ext", "--inplace"]
     runner.run("build", build, 150 * slack, TINYFLUX_CUDA="1")
     runner.run("info", [python, "-m", "tinyflux", "info"], 20 * slack)
@@ -178,13 +184,9 @@ def main() -> int:
     if options.fetch_headers:
         fetch_headers()
         return 0
-    runner, on_gpu = Runner(60 * options.minutes - 10), has_driver()
-    try:
-        check(runner, on_gpu, options.minutes / 8)
-    finally:
-        options.report.parent.mkdir(parents=True, exist_ok=True)
-        options.report.write_text(report(runner.outcomes, on_gpu))
-        print(f"The report is in {options.report}.")
+    runner = Runner(60 * options.minutes - 10, options.report, has_driver())
+    check(runner, options.minutes / 8)
+    print(f"The report is in {options.report}.")
     return any(not x.verdict.startswith(("passed", "skipped")) for x in runner.outcomes)
 
 

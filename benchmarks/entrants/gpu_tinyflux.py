@@ -7,7 +7,7 @@ import tinyflux as fx
 from benchmarks.entrants import with_tinyflux
 from benchmarks.entrants.with_tinyflux import summarise as summarise
 from benchmarks.gpu import queued
-from benchmarks.workloads import Arrays
+from benchmarks.workloads import LEARNING_RATE, Arrays
 from tinyflux import models, nn, optim
 
 LARGE: dict[str, Callable[[], nn.Layer]] = {
@@ -35,7 +35,7 @@ def build(
     function: Callable[..., Any] = with_tinyflux.summed_gradient
     args: tuple[Any, ...] = (fx.Duplicated(m) if name == "tiny" else m, x)
     if "y" in arrays:
-        opt, y = fx.setup(optim.Adam(1e-3), m), fx.tensor(arrays["y"], device=device)
+        opt, y = fx.setup(optim.Adam(LEARNING_RATE), m), fx.tensor(arrays["y"], device=device)
         function, args = with_tinyflux.train_step, (m, opt, x, y)
     step = fx.compile(function, strict=True) if compiled else function
     return queued(lambda: step(*args), steps, fx.synchronize)
