@@ -82,6 +82,18 @@ def test_the_cache_is_emptied_before_memory_runs_out(pooled):
     assert fx.ones(3, device=pooled).sum().item() == 3
 
 
+def test_offsets_past_32_bits(pooled):
+    """On a GPU with 24 GB or more, that is. The simulator checks only the test."""
+    rows = 40 if SIMULATED else cuda.describe()[pooled].memory // 5 // 1024
+    x = fx.ones((rows, 1024), fx.int8, device=pooled)
+    x[fx.tensor([rows - 1], device=pooled)] = 3
+    x += x
+    assert x.sum(dtype=fx.int64).item() == 2048 * (rows + 2)
+    assert fx.ascontiguousarray(x.T)[-1, -2:].tolist() == [2, 6]
+    del x
+    fx.empty_cache(pooled)
+
+
 @pytest.mark.parametrize("bad", [600, -601, 2**62])
 @pytest.mark.parametrize("adds", [False, True])
 def test_a_bad_index_is_reported_and_nothing_is_written(bad, adds):
