@@ -177,8 +177,8 @@ class Shadows:
 def apply(op: op.Op, args: tuple[Any, ...], out: Tensor | None = ..., /) -> Any:
     """Runs `op`, in view of every differentiation in progress."""
 
-def swap_after_write(hook: Callable[[Tensor], None] | None, /) -> Any:
-    """Has this thread call `hook(out)` after each `apply` with an `out`. Returns the last hook."""
+def swap_write_hook(hook: Callable[[Tensor, bool], None] | None, /) -> Any:
+    """Has this thread call `hook(out, finished)` around each `apply`. Returns the last hook."""
 
 def assign(target: Tensor, value: Tensor | float, /) -> Tensor:
     """`target[...] = value`, broadcasting and casting as NumPy does."""

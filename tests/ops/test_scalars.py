@@ -7,7 +7,7 @@ import pytest
 
 import tinyflux as fx
 from tests.autodiff.helpers import close, f64
-from tinyflux import nn
+from tinyflux import nn, optim
 
 
 def fourth_power(x):
@@ -101,6 +101,21 @@ def test_a_compiled_call_may_return_what_it_indexed():
     pick, table = fx.compile(lambda table, i: table[i], strict=True), f64([[1, 2], [3, 4]])
     assert [pick(table, fx.tensor(i)).tolist() for i in (0, 1, 0)] == [[1, 2], [3, 4], [1, 2]]
     assert pick.replays == 2
+
+
+def test_a_compiled_view_sees_what_optimisers_and_layers_write():
+    def step(model, opt, x, i):
+        row, mean = model[0].weight[i], model[1].running_mean.reshape(2, 1)[i]
+        fx.update(opt, model, fx.gradient(lambda m: (m(x) ** 3).sum(), model)[0])
+        return row * 1, mean * 1
+
+    def run(step):
+        fx.random.seed(0)
+        model, x = nn.Chain(nn.Dense(3, 2), nn.BatchNorm(2)), fx.random.normal((8, 3))
+        opt = fx.setup(optim.Adam(0.1), model)
+        return [step(model, opt, x, fx.tensor(i)) for i in (0, 1, 0)]
+
+    assert fx.tree_equal(run(fx.compile(step, strict=True)), run(step))
 
 
 def test_take_and_arrays_with_no_axes_still_copy():

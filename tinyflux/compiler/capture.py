@@ -16,7 +16,6 @@ from tinyflux.compiler.snapshot import Snapshot
 from tinyflux.core.observers import observed_by
 from tinyflux.core.tensor import Tensor
 from tinyflux.ops import random
-from tinyflux.ops.stand_ins import StandIns
 
 # Fusion goes before copies so that it finds temporaries where they were written once, whole.
 PASSES: tuple[Callable[[_C.Recording], None], ...] = (
@@ -74,7 +73,7 @@ def capture(call: Callable[[], Any], snapshot: Snapshot) -> tuple[Any, Capture]:
     guards, state = snapshot.guards, HostState(snapshot)
     scalars = [x for x in guards.values if type(x) is Tensor and x._scalar]
     recorder = Recorder(guards.tensors, snapshot.mentions.catching)
-    with observed_by(recorder), StandIns(), watching_calls(snapshot, recorder.refuse):
+    with observed_by(recorder), recorder.stand_ins, watching_calls(snapshot, recorder.refuse):
         value = call()
 
     if obstacle := _obstacle(snapshot, state, recorder):

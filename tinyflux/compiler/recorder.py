@@ -12,6 +12,7 @@ from tinyflux.core.dtypes import uint8
 from tinyflux.core.launch import copy_into, copy_kernel, duplicate
 from tinyflux.core.observers import Observer, observed_by
 from tinyflux.core.tensor import Tensor
+from tinyflux.ops.stand_ins import StandIns
 
 _OUTSIDE, _CONSTANT, _TEMPORARY = "xct"
 
@@ -67,6 +68,7 @@ class Recorder(Observer):
         self.constants: list[Tensor] = []
         """Copies of the host data that the call used."""
         self.host_steps: list[HostStep] = []
+        self.stand_ins = StandIns()
         self._guarded, self._catching = guarded, catching
         self._first_id = _C.empty((), uint8, "cpu")._id
 
@@ -76,12 +78,12 @@ class Recorder(Observer):
     def launched(
         self, kernel: Any, operands: tuple[Any, ...], variant: str, seconds: float
     ) -> None:
-        if self.obstacle:
-            return
-        if not self.recording.add(kernel, operands):
-            self.recording.add(kernel, list(map(self._admitted, kernel.access, operands)))
-        if self._catching and self.recording.last_step_can_fail() and self._might_catch():
-            self.refuse("it may catch an error that depends on a tensor's value")
+        if not self.obstacle:
+            if not self.recording.add(kernel, operands):
+                self.recording.add(kernel, list(map(self._admitted, kernel.access, operands)))
+            if self._catching and self.recording.last_step_can_fail() and self._might_catch():
+                self.refuse("it may catch an error that depends on a tensor's value")
+        self.stand_ins.launched(kernel, operands)
 
     def host_step(
         self,

@@ -7,8 +7,8 @@ and a write to `x` refreshes the copy. Most of those launches turn out to be dea
 
 import threading
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from tinyflux import _C
 from tinyflux.core.copying import assign, read_only
@@ -31,14 +31,15 @@ class StandIns:
     def __init__(self) -> None:
         self._links: dict[int, _Link] = {}
         self._busy: set[int] = set()
+        self._half_written: set[int] = set()
 
     def __enter__(self) -> None:
-        self._outer = _thread.current, _C.swap_after_write(self._written)
+        self._outer = _thread.current, _C.swap_write_hook(self._op_writes)
         _thread.current = self
 
     def __exit__(self, *exception: object) -> None:
         _thread.current, hook = self._outer
-        _C.swap_after_write(hook)
+        _C.swap_write_hook(hook)
         while self._links:
             if (storage := self._links.popitem()[1].storage()) is not None:
                 storage.aliases -= 1
@@ -53,6 +54,20 @@ class StandIns:
         storage = weakref.ref(copy._storage, lambda _: links.pop(key, None))
         links[key] = _Link(storage, copy._place(), source._id, read, write)
         return read_only(copy) if source._readonly else copy
+
+    def launched(self, kernel: Any, operands: Sequence[Any]) -> None:
+        """Follows the writes that are no op's result, such as an optimiser's."""
+        if self._links:
+            for access, x in zip(kernel.access, operands, strict=True):
+                if access in "was" and type(x) is Tensor and x._id not in self._half_written:
+                    self._written(x)
+
+    def _op_writes(self, target: Tensor, finished: bool) -> None:
+        if finished:
+            self._half_written.discard(target._id)
+            self._written(target)
+        else:
+            self._half_written.add(target._id)
 
     def _written(self, target: Tensor) -> None:
         for key, link in list(self._links.items()):

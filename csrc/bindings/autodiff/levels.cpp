@@ -3,9 +3,9 @@
 namespace tinyflux::bindings {
 namespace {
 
-PyObject* innermost;                 // a context variable
-PyObject* entered;                   // a list of the levels that are entered, in every thread
-thread_local PyObject* after_write;  // called with `out` once every level has seen an op, or null
+PyObject* innermost;                // a context variable
+PyObject* entered;                  // a list of the levels that are entered, in every thread
+thread_local PyObject* write_hook;  // called before and after an op that is given `out`, or null
 
 py::object run(py::handle op, py::handle args, py::handle out) {
   static const Name method("run");
@@ -44,9 +44,8 @@ py::object apply_innermost(py::handle op, py::handle args, py::handle out) {
   return apply_at(level, op, args, out);
 }
 
-py::object swap_after_write(PyObject&, Arguments args) {
-  PyObject* previous =
-      std::exchange(after_write, args[0] == Py_None ? nullptr : Py_NewRef(args[0]));
+py::object swap_write_hook(PyObject&, Arguments args) {
+  PyObject* previous = std::exchange(write_hook, args[0] == Py_None ? nullptr : Py_NewRef(args[0]));
   return previous ? steal(previous) : py::none();
 }
 
@@ -76,8 +75,10 @@ py::object innermost_level() {
 }
 
 py::object apply(py::handle op, py::handle args, py::handle out) {
+  if (out.is_none() || !write_hook) return apply_innermost(op, args, out);
+  call(write_hook, out, py::handle(Py_False));
   py::object result = apply_innermost(op, args, out);
-  if (!out.is_none() && after_write) call(after_write, out);
+  call(write_hook, out, py::handle(Py_True));
   return result;
 }
 
@@ -89,7 +90,7 @@ PyTypeObject* bind_levels(py::module_& module) {
   module.attr("INNERMOST") = py::handle(innermost = PyContextVar_New("level", Py_None));
   module.attr("ENTERED") = py::handle(entered = PyList_New(0));
   static PyMethodDef functions[] = {method<PyObject, apply_function, 2, 3>("apply"),
-                                    method<PyObject, swap_after_write, 1>("swap_after_write"),
+                                    method<PyObject, swap_write_hook, 1>("swap_write_hook"),
                                     {}};
   add_functions(module, functions);
 
