@@ -220,6 +220,22 @@ def test_an_error_that_the_function_catches(first):
     assert results[1:] == [1, -1]
 
 
+def test_an_error_may_be_caught_around_the_call():
+    class Reader:
+        @strict
+        def read(self, i):
+            return fx.arange(3.0)[i]
+
+        def attempt(self, i):
+            try:
+                return self.read(fx.tensor([i])).item()
+            except IndexError:
+                return None
+
+    assert [Reader().attempt(i) for i in (1, 9, 2)] == [1, None, 2]
+    assert Reader.read.recordings == 1
+
+
 def test_a_host_step_s_error_that_a_bare_except_catches():
     def f(x):
         try:

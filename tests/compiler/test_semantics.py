@@ -305,6 +305,23 @@ def test_arrays_in_a_dataclass_are_live_inputs(slots):
     assert batch.seen and batch.x is data
 
 
+def test_a_batch_that_is_refilled_in_place_records_once():
+    class Net(nn.Layer):
+        def __init__(self):
+            self.dense = nn.Dense(2, 1)
+
+        def __call__(self, x, mask=None):
+            x = self.dense(x.reshape(1, 2))
+            return x.sum() if mask is None else x[mask]
+
+    model, batch = Net(), np.zeros(2, np.float32)
+    f = strict(lambda: fx.gradient(lambda m: m(batch), model)[0].dense.weight)
+    for n in range(3):
+        batch[:] = n
+        assert f().tolist() == [[n, n]]
+    assert f.recordings == 1
+
+
 def test_an_array_that_is_both_an_argument_and_a_variable():
     data = np.zeros(2)
     f = strict(lambda x: x - data.mean())

@@ -6,14 +6,18 @@ import functools
 import types
 from typing import NamedTuple
 
+import numpy as np
+
 _LAYOUT = {"shape", "ndim", "size", "dtype"}
 _VIEWS = {"T", "reshape", "transpose", "ravel"}
+_READERS = {name for name in dir(np.ndarray) if name[0] != "_"} - _LAYOUT - _VIEWS
 _HOST_FUNCTIONS = {"np", "numpy", "math", *vars(builtins)} - {"len", "isinstance"}
 _REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
 _IDLE = {"NOP", "RESUME", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "COPY_FREE_VARS", "MAKE_CELL"}
 _DATA_ERRORS = {"IndexError", "LookupError", "ValueError", "LinAlgError", "Exception"}
 _VARIABLE = object()
-_LOCAL = "local "
+LOCAL = "local "
+"""What the name of a local variable starts with."""
 
 
 class Mentions:
@@ -29,9 +33,10 @@ class Mentions:
         self.operands: set[str] = set()
         """What is used in arithmetic, or as an index."""
         self.calls: set[tuple[str, str]] = set()
-        """Each function that is not Python's, NumPy's or local, with each of its arguments."""
+        """Each function that is not Python's or NumPy's, with each of its arguments."""
         self.inspected: set[str] = set()
         """What is used in any other way."""
+        self.inspected_parameters: set[str] = set()
         self.reflected: set[str] = set()
         """What has attributes looked up by computed names."""
         self.catching: set[types.CodeType] = set()
@@ -48,6 +53,13 @@ def mentions_in(code: types.CodeType) -> Mentions:
     mentions, stack = Mentions(), list[_Expression]()
     mentions.names.update(code.co_names)
     catches = "suppress" in code.co_names
+    parameters = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
+
+    def settle(names: set[str]) -> None:
+        found = {x for x in names & parameters if not mentions.inspected.isdisjoint((x, LOCAL + x))}
+        mentions.inspected_parameters |= found
+        parameters.difference_update(names)
+
     for instruction in dis.get_instructions(code):
         name = instruction.opname
         if name.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME")):
@@ -59,11 +71,14 @@ def mentions_in(code: types.CodeType) -> Mentions:
         catches |= name.endswith("EXC_MATCH")
         if name not in _IDLE:
             _follow(instruction, stack, mentions)
+        if name == "STORE_FAST":  # From here on it is not what the caller gave.
+            settle({instruction.argval})
     if catches and not _DATA_ERRORS.isdisjoint(code.co_names):
         mentions.catching.add(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             mentions.update(mentions_in(constant))
+    settle(set(parameters))
     return mentions
 
 
@@ -89,12 +104,13 @@ def _follow(instruction: dis.Instruction, stack: list[_Expression], mentions: Me
         result = _Expression(first.start, first.end if argument in _VIEWS else argument)
         if argument == "__dict__":
             mentions.reflected |= ends
-        if argument not in _LAYOUT | _VIEWS:
+        if argument in _READERS:
             mentions.inspected |= ends
     elif name in ("BINARY_SUBSCR", "BINARY_SLICE") or instruction.argrepr == "[]":
         key = last.constant
         result = _Expression(first.start, key if type(key) is str else f"{first.end}[{key!r}]")
-        mentions.inspected.add(first.end)
+        if type(key) is not str:
+            mentions.inspected.add(first.end)
         mentions.operands.add(last.end)
     elif name.startswith(("BINARY_", "INPLACE_", "UNARY_NEGATIVE")):
         result = _Expression("", *ends) if len(ends) == 1 else result  # as NumPy would compute it
@@ -103,11 +119,11 @@ def _follow(instruction: dis.Instruction, stack: list[_Expression], mentions: Me
         callee = next((x for x in used if x.start or x.end), result)
         if callee.start in _REFLECTION:
             mentions.reflected |= ends
-        if callee.start in _HOST_FUNCTIONS or callee.end.startswith(_LOCAL):
+        if callee.start in _HOST_FUNCTIONS:
             mentions.inspected |= ends
         else:
             mentions.calls |= {(callee.end, end) for end in ends}
-    else:
+    elif name != "IS_OP" and not name.endswith("_NONE"):
         mentions.inspected |= ends
     stack += [result] * (count + effect)
 
@@ -115,6 +131,6 @@ def _follow(instruction: dis.Instruction, stack: list[_Expression], mentions: Me
 def _loaded(name: str, argument: object) -> _Expression:
     if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
         return _Expression(constant=argument)
-    if type(argument) is not str:
+    if type(argument) is not str or name == "LOAD_CLOSURE":
         return _Expression()
-    return _Expression(argument, _LOCAL + argument if "FAST" in name else argument)
+    return _Expression(argument, LOCAL + argument if "FAST" in name else argument)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tinyflux.compiler.kinds import can_be_live
+from tinyflux.compiler.recorder import frames_of_the_call
 from tinyflux.compiler.snapshot import Snapshot
 from tinyflux.core import host
 from tinyflux.core.observers import watching
@@ -140,12 +141,14 @@ def watching_calls(snapshot: Snapshot, refuse: Callable[[str], None]) -> Iterato
         sys.setprofile(None)
 
 
-def _is_housekeeping(frame: types.FrameType | None) -> bool:
-    """Whether the frame is tinyflux's own, or works for an import or for a device's set-up."""
-    modules = []
-    while frame and frame.f_globals.get("__name__") != "tinyflux.compiler.capture":
-        modules.append(str(frame.f_globals.get("__name__")))
-        frame = frame.f_back
-    if modules and modules[0].startswith("tinyflux.") and not modules[0].startswith("tinyflux.io"):
-        return True
-    return any(name.startswith(("tinyflux.backend", "importlib", "_frozen")) for name in modules)
+def _is_housekeeping(caller: types.FrameType) -> bool:
+    """Whether the call is tinyflux's, but not for a checkpoint, or is an import's or a GPU's."""
+    name = _module_of(caller)
+    return (name.startswith("tinyflux.") and not name.startswith("tinyflux.io")) or any(
+        _module_of(frame).startswith(("tinyflux.backend", "importlib", "_frozen_importlib"))
+        for frame in frames_of_the_call()
+    )
+
+
+def _module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -65,9 +65,9 @@ def has_hidden_state(kind: type) -> bool:
     return kind.__basicsize__ > object.__basicsize__ + pointers * _POINTER
 
 
-def is_immutable(kind: type) -> bool:
-    """By Python's convention, what is hashed by value does not change."""
-    return kind.__hash__ not in (None, object.__hash__)
+def is_harmless(kind: type) -> bool:
+    """Whether it is tinyflux's own, or is hashed by value, and so by convention does not change."""
+    return kind.__module__.startswith("tinyflux") or kind.__hash__ not in (None, object.__hash__)
 
 
 def offers_an_array(value: object) -> bool:

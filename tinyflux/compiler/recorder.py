@@ -1,9 +1,9 @@
 """Turns the launches of one eager call into a `Recording`."""
 
 import gc
-import inspect
+import sys
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from tinyflux import _C
@@ -19,6 +19,14 @@ _OUTSIDE, _CONSTANT, _TEMPORARY = "xct"
 
 class Unrepeatable(Exception):
     """A call did something that a replay cannot."""
+
+
+def frames_of_the_call() -> Iterator[types.FrameType]:
+    """Those that are running within the call that is being recorded, innermost first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != "tinyflux.compiler.capture":
+        yield frame
+        frame = frame.f_back
 
 
 class HostStep:
@@ -156,7 +164,4 @@ class Recorder(Observer):
         return held._storage.view(x.shape, x._strides, x._offset - begin)
 
     def _might_catch(self) -> bool:
-        frame = inspect.currentframe()
-        while frame and frame.f_code not in self._catching:
-            frame = frame.f_back
-        return frame is not None
+        return any(frame.f_code in self._catching for frame in frames_of_the_call())

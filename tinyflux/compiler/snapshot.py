@@ -22,7 +22,7 @@ import numpy as np
 
 from tinyflux import _C
 from tinyflux.compiler import kinds
-from tinyflux.compiler.bytecode import Mentions, mentions_in
+from tinyflux.compiler.bytecode import LOCAL, Mentions, mentions_in
 from tinyflux.compiler.guards import Guards
 from tinyflux.core import host
 from tinyflux.core.op import Level
@@ -96,10 +96,11 @@ class Snapshot:
         names, mentions = self._names_of(array), self.mentions
         callees = {callee for callee, argument in mentions.calls if argument in names}
         own = [x for x in self.guards.values if callable(x) and self._owns_callable(x)]
+        goes_to_own_code = callees & self._names_of(*own) or any(LOCAL in x for x in callees)
         return (
             bool(callees or names & mentions.operands)
             and names.isdisjoint(mentions.inspected)
-            and callees.isdisjoint(self._names_of(*own))
+            and not (goes_to_own_code and mentions.inspected_parameters)
         )
 
     def _owns_callable(self, value: Any) -> bool:
@@ -346,7 +347,7 @@ class Snapshot:
             self.guards.pin(register)
         if is_hidden and hasattr(kind, "cache_info"):
             self.cached += gc.get_referents(value)
-        elif is_hidden and not (callable(value) or kinds.is_immutable(kind)):
+        elif is_hidden and not (callable(value) or kinds.is_harmless(kind)):
             self.opaque[id(value)] = path
 
     def _refuse(self, what: str) -> None:
