@@ -265,7 +265,7 @@ def _unseen():
             return x * 2
 
     return {
-        "other threads": in_a_pool,
+        "other threads|the clock": in_a_pool,
         "computed names": by_name,
         "number, a ctypes.c_double": lambda x: x * number.value,
         "sent.put": lambda x: sent.put(1) or x * 2,
