@@ -140,7 +140,9 @@ struct Rebuilder {
       static const Name create("__new__");
       result = create.call(borrow(&PyBaseObject_Type), py::type::handle_of(tree));
       copies[tree.ptr()] = {tree, result};
-      if (PyObject_GenericSetDict(result.ptr(), values.ptr(), nullptr) < 0)
+      // Python 3.13.0's `PyObject_GenericSetDict` leaves an object with no attributes.
+      static const py::handle dict = PyUnicode_InternFromString("__dict__");
+      if (PyObject_GenericSetAttr(result.ptr(), dict.ptr(), values.ptr()) < 0)
         throw py::error_already_set();
     }
     position.descend(tree, items, role, false,
