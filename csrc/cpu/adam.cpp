@@ -40,7 +40,7 @@ void update(T* p, T* m, T* v, const T* g, int64_t count, const Settings& setting
     constexpr T tiny = std::numeric_limits<T>::min();
     auto dead = fabs(mean) < tiny;
     mean = dead ? Vec<T>{} : mean;
-    variance = dead & (variance < tiny) ? Vec<T>{} : variance;
+    variance = (dead & (variance < tiny)) ? Vec<T>{} : variance;
     at.store(m, mean);
     at.store(v, variance);
     at.store(p, value * shrink - step_size * (mean / (sqrt(variance) * correction + eps)));
@@ -49,7 +49,7 @@ void update(T* p, T* m, T* v, const T* g, int64_t count, const Settings& setting
 
 class Adam : public Plan {
  public:
-  Adam(const Request& request, int64_t count)
+  TINYFLUX_PLANNING Adam(const Request& request, int64_t count)
       : count_(count),
         decoupled_(request.integer("decoupled")),
         own_steps_(request[4 * count + kStep].size() > 1),

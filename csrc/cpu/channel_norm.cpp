@@ -50,7 +50,7 @@ TINYFLUX_INLINE V pull_back(Activation activation, V z, V dy) {
 template <class T>
 class ChannelNorm : public Plan {
  protected:
-  ChannelNorm(const Request& request, const Layout& x)
+  TINYFLUX_PLANNING ChannelNorm(const Request& request, const Layout& x)
       : activation_(Activation(request.integer("activation"))),
         training_(request.integer("training")),
         channels_(x.shape[1]),

@@ -54,7 +54,7 @@ void pick(char* array, char* slices, std::span<const Position> positions) {
 
 class Indexed final : public Plan {
  public:
-  Indexed(const Request& request, bool scatters)
+  TINYFLUX_PLANNING Indexed(const Request& request, bool scatters)
       : scatters_(scatters),
         indices_(int(request.operands.size()) - 2),
         axes_(request.integers("axes")) {

@@ -6,6 +6,7 @@
 
 #include "core/loops.h"
 #include "core/program.h"
+#include "cpu/library.h"
 #include "cpu/simd.h"
 #include "cpu/tiles.h"
 
@@ -19,7 +20,7 @@ inline bool fits_interpreter(const Request& request, const Program& program) {
 
 // Builds `P<T>` for the program's compute type, unless the program is too large.
 template <template <class> class P>
-PlanPtr plan_for_program(const Request& request) {
+TINYFLUX_PLANNING PlanPtr plan_for_program(const Request& request) {
   Program program(request);
   if (!fits_interpreter(request, program)) return nullptr;
   switch (program.compute) {
@@ -73,8 +74,8 @@ class Interpreter {
   };
 
   // Tiles lie along the two loops. The request's outputs come before its inputs.
-  Interpreter(const Request& request, const Program& program, const Loop& rows,
-              const Loop& columns);
+  TINYFLUX_PLANNING Interpreter(const Request& request, const Program& program, const Loop& rows,
+                                const Loop& columns);
 
   int64_t tile_capacity() const { return capacity_; }
   int64_t cost() const;  // per element, as `Partition` counts it
@@ -118,7 +119,7 @@ class Interpreter {
     int last_use = 0;     // the last value that is computed from it
   };
 
-  void assign_buffers();
+  TINYFLUX_PLANNING void assign_buffers();
   T* buffer(Frame& frame, int value) const { return frame.buffers + values_[value].offset; }
   uint64_t run(Frame& frame, char* const* pointers, int64_t rows, int64_t columns,
                uint64_t early) const;

@@ -8,6 +8,9 @@
 
 extern "C" [[gnu::visibility("default")]] tinyflux::CpuLibrary tinyflux_cpu_library;
 
+// For what runs once for each plan. Compiling it for size makes the build much quicker.
+#define TINYFLUX_PLANNING [[gnu::cold]]
+
 namespace tinyflux::cpu {
 
 // A kernel registers itself at the end of its file: `const Register gemm("gemm", prepare_gemm);`
@@ -20,7 +23,7 @@ struct Register {
 // because GCC would otherwise merge instances whose `P` have one name in different unnamed
 // namespaces.
 template <template <class> class P, class... Args>
-static PlanPtr plan_for_float(DType dtype, const Args&... args) {
+TINYFLUX_PLANNING static PlanPtr plan_for_float(DType dtype, const Args&... args) {
   if (dtype == DType::Float32) return std::make_unique<P<float>>(args...);
   if (dtype == DType::Float64) return std::make_unique<P<double>>(args...);
   return nullptr;

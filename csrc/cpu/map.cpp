@@ -11,7 +11,7 @@ namespace {
 
 // Tiles lie along the output's innermost loop and one more.
 struct Nest {
-  explicit Nest(const Request& request) {
+  TINYFLUX_PLANNING explicit Nest(const Request& request) {
     int operands = int(request.operands.size());
     outer = make_loops(request[0].shape, request[0].order(), request.operands);
     columns = pop_innermost(outer, operands);
@@ -49,7 +49,7 @@ struct Nest {
 template <class T>
 class Map final : public Plan {
  public:
-  Map(const Request& request, const Program& program)
+  TINYFLUX_PLANNING Map(const Request& request, const Program& program)
       : nest_(request),
         interpreter_(request, program, nest_.rows, nest_.columns),
         operands_(int(request.operands.size())),
@@ -150,10 +150,25 @@ bool narrows_to(const Request& request, const Program& program) {
   return modular || in_range;
 }
 
-PlanPtr prepare(const Request& request) {
+// Since any byte but zero is true, "and" is the minimum of two bytes, and needs no conversions.
+PlanPtr plan_on_raw_bytes(Request request, Program program) {
+  if (program.steps.empty() || !program.constants.empty()) return nullptr;
+  for (Operand& operand : request.operands) {
+    if (std::exchange(operand.dtype, DType::UInt8) != DType::Bool) return nullptr;
+  }
+  for (Program::Step& step : program.steps) {
+    if (step.opcode == Opcode::bitwise_and) step.opcode = Opcode::minimum;
+    if (step.opcode != Opcode::minimum && step.opcode != Opcode::bitwise_or) return nullptr;
+  }
+  return std::make_unique<Map<uint8_t>>(request, program);
+}
+
+TINYFLUX_PLANNING PlanPtr prepare(const Request& request) {
   Program program(request);
-  if (narrows_to<uint8_t>(request, program))
-    return std::make_unique<Map<uint8_t>>(request, program);
+  if (narrows_to<uint8_t>(request, program)) {
+    PlanPtr raw = plan_on_raw_bytes(request, program);
+    return raw ? std::move(raw) : std::make_unique<Map<uint8_t>>(request, program);
+  }
   if (narrows_to<int32_t>(request, program))
     return std::make_unique<Map<int32_t>>(request, program);
   return plan_for_program<Map>(request);

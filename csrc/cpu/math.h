@@ -352,9 +352,9 @@ inline V pow(V x, V y) {
     V a = fabs(x), half = y / 2;
     V result =
         detail::in_double([](auto base, auto power) { return exp(power * log(base)); }, a, y);
-    result = (a == 1) | (y == 0) ? splat(1.0f) : result;
+    result = ((a == 1) | (y == 0)) ? splat(1.0f) : result;
     V whole = rint(half) == half ? result : copysign(result, x);
-    return rint(y) == y ? whole : (x < 0) & (x > -F::kInfinity) ? splat(F::kNaN) : result;
+    return rint(y) == y ? whole : ((x < 0) & (x > -F::kInfinity)) ? splat(F::kNaN) : result;
   } else {
     return lanewise([](double a, double b) { return std::pow(a, b); }, x, y);
   }

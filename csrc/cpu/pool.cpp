@@ -52,7 +52,7 @@ class MaxPool : public Pool {
 template <class T, class Index>
 class MaxPoolBackward : public Pool {
  public:
-  explicit MaxPoolBackward(const Request& request)
+  TINYFLUX_PLANNING explicit MaxPoolBackward(const Request& request)
       : Pool(request, request[0], request[1], kBackward),
         samples_(request[0].shape[0], request[0].size() / request[0].shape[0], request.threads) {
     const bool scatters = window_size() > std::min<int64_t>(channels_, kLanes<T>) &&

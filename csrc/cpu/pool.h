@@ -19,7 +19,7 @@ struct PoolAxis {
   int64_t input_stride = 0, output_stride = 0;
 
   PoolAxis() = default;
-  PoolAxis(const Request& request, const Layout& x, const Layout& y, int axis)
+  TINYFLUX_PLANNING PoolAxis(const Request& request, const Layout& x, const Layout& y, int axis)
       : windows(y.shape[axis + 2]),
         users(x.shape[axis + 2]),
         input_stride(x.strides[axis + 2]),
@@ -109,7 +109,8 @@ class Pool : public Plan {
  protected:
   enum Direction { kForward, kBackward };
 
-  Pool(const Request& request, const Layout& x, const Layout& y, Direction direction)
+  TINYFLUX_PLANNING Pool(const Request& request, const Layout& x, const Layout& y,
+                         Direction direction)
       : channels_(x.shape[1]), input_stride_(x.strides[0]), output_stride_(y.strides[0]) {
     const int missing = 5 - x.ndim();
     for (int i = missing; i < 3; ++i) axes_[i] = PoolAxis(request, x, y, i - missing);

@@ -83,7 +83,7 @@ Folds<T> folds_for(Reduction reduction) {
 
 // Tiles lie along the innermost kept loop and the innermost reduced one.
 struct Nest {
-  explicit Nest(const Request& request) {
+  TINYFLUX_PLANNING explicit Nest(const Request& request) {
     int operands = int(request.operands.size());
     Dims shape;
     const Layout* largest = &request[0];
@@ -114,7 +114,7 @@ struct Nest {
 template <class T>
 class Reduce final : public Plan {
  public:
-  Reduce(const Request& request, const Program& program)
+  TINYFLUX_PLANNING Reduce(const Request& request, const Program& program)
       : nest_(request),
         interpreter_(request, program, nest_.rows(), nest_.columns()),
         folds_(folds_for<T>(Reduction(request.integer("reduction")))),

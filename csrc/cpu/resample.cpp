@@ -24,7 +24,7 @@ const Layout& longer(const Request& request) {
 template <class T>
 class Resample : public Plan {
  public:
-  explicit Resample(const Request& request)
+  TINYFLUX_PLANNING explicit Resample(const Request& request)
       : starts_(request.integers("starts")),
         memory_(longer(request), request.integer("axis")),
         inputs_(request[1].shape[request.integer("axis")]),

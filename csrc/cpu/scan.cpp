@@ -58,14 +58,15 @@ void fold_tile(T* totals, T* values, const T*, Tile tile, bool along_rows) {
 template <class T>
 void recur_tile(T* totals, T* values, const T* factors, Tile tile, bool along_rows) {
   sweep(totals, values, tile, along_rows, [&](T total, T value, int64_t i) {
-    return (total == 0) | (factors[i] == 0) ? value : factors[i] * total + value;
+    return ((total == 0) | (factors[i] == 0)) ? value : factors[i] * total + value;
   });
 }
 
 template <class T>
 class Scan final : public Plan {
  public:
-  explicit Scan(const Request& request) : operands_(request[2].present() ? 3 : 2) {
+  TINYFLUX_PLANNING explicit Scan(const Request& request)
+      : operands_(request[2].present() ? 3 : 2) {
     std::vector<Layout> starts(request.operands.begin(), request.operands.begin() + operands_);
     int last = request[0].ndim() - 1;
     along_.size = request[0].shape[last];

@@ -28,3 +28,11 @@ def test_short_inner_axes_in_every_order(shape):
     for order in itertools.permutations(range(4)):
         source = fx.tensor(x.transpose(order).copy()).transpose(np.argsort(order).tolist())
         assert_array_equal(fx.add(source, x[..., :1, :], out=fx.zeros(shape)), x + x[..., :1, :])
+
+
+def test_any_nonzero_byte_is_true():
+    bytes_ = np.tile(np.array([0, 1, 2, 128, 255], np.uint8), 30)
+    a, b = bytes_.view(bool), np.sort(bytes_).view(bool)
+    for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+        expected = getattr(np, name)(a.view(np.uint8) > 0, b.view(np.uint8) > 0)
+        assert_array_equal(getattr(fx, name)(a, b).astype(fx.uint8), expected)

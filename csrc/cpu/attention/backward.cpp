@@ -18,7 +18,7 @@ class Backward final : public AttentionPlan<T> {
   static constexpr int64_t kLine = kWidth<T>, kMostQueries = 64;
 
  public:
-  explicit Backward(const Request& request)
+  TINYFLUX_PLANNING explicit Backward(const Request& request)
       : Base(request, kBackwardInputs),
         dq_(request, kDq),
         dk_(request, kDk),

@@ -17,7 +17,7 @@ class Tiled final : public AttentionPlan<T> {
   static constexpr int64_t kLine = kWidth<T>, kMostKeys = 128;
 
  public:
-  explicit Tiled(const Request& request)
+  TINYFLUX_PLANNING explicit Tiled(const Request& request)
       : Base(request, kForwardInputs),
         out_(request, kOut),
         width_(causal_ && queries_ <= 4 * kLine ? kLine / 2 : kLine),

@@ -122,7 +122,7 @@ struct Block {
 template <class T>
 class AttentionPlan : public Plan {
  protected:
-  AttentionPlan(const Request& request, int first)
+  TINYFLUX_PLANNING AttentionPlan(const Request& request, int first)
       : first_(first),
         batch_(request[first + kQ].shape[0]),
         heads_(request[first + kQ].shape[1]),

@@ -25,7 +25,7 @@ struct Patch {
 // The channels of a convolution as matrix products, and the steps that both plans take on them.
 template <class T>
 struct Products {
-  explicit Products(const Convolution& conv)
+  TINYFLUX_PLANNING explicit Products(const Convolution& conv)
       : source(conv.source()),
         target(conv.target()),
         taps(conv),
@@ -159,7 +159,7 @@ struct Products {
 template <class T>
 class DirectPlan : public TaskPlan {
  public:
-  explicit DirectPlan(const Convolution& conv)
+  TINYFLUX_PLANNING explicit DirectPlan(const Convolution& conv)
       : p_(conv), activation_(conv.activation), addend_stride_(conv.addend_stride) {
     variant = p_.lanewise ? "depthwise" : "implicit gemm";
     division_ =
@@ -282,7 +282,7 @@ class DirectPlan : public TaskPlan {
 template <class T>
 class DirectGradientPlan : public WeightGradientPlan<T> {
  public:
-  explicit DirectGradientPlan(const Convolution& conv) : p_(conv) {
+  TINYFLUX_PLANNING explicit DirectGradientPlan(const Convolution& conv) : p_(conv) {
     this->variant = p_.lanewise ? "depthwise" : "implicit gemm";
     division_ =
         Division(p_.groups, p_.most_row_parts(), ceil_div(p_.columns, p_.panel),

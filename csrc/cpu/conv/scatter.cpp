@@ -36,7 +36,7 @@ int64_t divide_up(int64_t a, int64_t b) { return b == 1 ? a : a > 0 ? ceil_div(a
 template <class T>
 class ScatterPlan : public TaskPlan {
  public:
-  explicit ScatterPlan(const Convolution& conv)
+  TINYFLUX_PLANNING explicit ScatterPlan(const Convolution& conv)
       : conv_(conv),
         weight_(conv),
         taps_(Taps(conv).used),

@@ -19,7 +19,7 @@ struct Phase {
 // Window q gives the target pixels `q * target_step + remainder`, one for each phase. Taps that
 // only ever meet padding are left out.
 struct Taps {
-  explicit Taps(const Convolution& conv);
+  TINYFLUX_PLANNING explicit Taps(const Convolution& conv);
 
   Point grid, target_step;
   Window window;

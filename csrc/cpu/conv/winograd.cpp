@@ -126,7 +126,7 @@ int64_t steps_to_multiply(int64_t m, int64_t n) {
 template <class T>
 class WinogradPlan : public TaskPlan {
  public:
-  explicit WinogradPlan(const Convolution& conv)
+  TINYFLUX_PLANNING explicit WinogradPlan(const Convolution& conv)
       : conv_(conv),
         weight_(conv),
         window_(source_window(conv)),
@@ -294,7 +294,7 @@ class WinogradPlan : public TaskPlan {
 template <class T>
 class WinogradGradientPlan : public WeightGradientPlan<T> {
  public:
-  explicit WinogradGradientPlan(const Convolution& conv)
+  TINYFLUX_PLANNING explicit WinogradGradientPlan(const Convolution& conv)
       : conv_(conv), window_(source_window(conv)), panels_(ceil_div(conv.inputs, kPanel<T>)) {
     this->variant = "winograd";
     const Point grid = tile_grid(conv.output);

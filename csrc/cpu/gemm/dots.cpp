@@ -95,11 +95,11 @@ void add_rows(int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c, const Epilog
       Vec<T> factors[Rows];
       for (int p = 0; p < Rows; ++p) factors[p] = splat(epilogue.scale * *a.from(0, p).data);
       sweep<T>(n, [=](auto at) {
-        Vec<T> sum = at.load(c);
-        TINYFLUX_UNROLL for (int p = 0; p < Rows; ++p) {
+        Vec<T> sum = factors[0] * at.load(b.data);  // apart from c, which would round each term
+        TINYFLUX_UNROLL for (int p = 1; p < Rows; ++p) {
           sum += factors[p] * at.load(b.from(p, 0).data);
         }
-        at.store(c, sum);
+        at.store(c, sum, true);
       });
     }
   };

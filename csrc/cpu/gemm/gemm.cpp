@@ -13,17 +13,20 @@ namespace tinyflux::cpu {
 namespace {
 
 constexpr int kStrip = tile_rows(kTileVectors);
+static_assert(4 <= kStrip && kStrip <= 8);
 
-// Lays a (m, k) out as column-major strips, each as tall as a tile. Row i's starts at `i * k`.
+// Lays a (m, k) out as column-major strips, each as tall as a tile. Row i's starts at `i * (k +
+// 1)`, since a column is copied as eight elements, and the last spills over.
 template <class T>
 void pack_strips(int64_t m, int64_t k, Matrix<T> a, T* packed) {
-  const int64_t whole = a.row_stride == 1 ? m - m % kStrip : 0;
+  const int64_t whole = a.row_stride == 1 ? m - m % kStrip : 0, pitch = k + 1;
   for (int64_t p = 0; p < k; ++p, packed += kStrip, a = a.from(0, 1)) {
-    for (int64_t i = 0; i < whole; i += kStrip) {
-      std::memcpy(packed + i * k, a.data + i, kStrip * sizeof(T));
-    }
-    for (int64_t i = whole; i < m; i += kStrip) {
-      for (int r = 0; r < kStrip && i + r < m; ++r) packed[i * k + r] = *a.from(i + r, 0).data;
+    int64_t i = 0;
+    for (; i + kStrip < whole; i += kStrip)
+      std::memcpy(packed + i * pitch, a.data + i, 8 * sizeof(T));
+    if (i < whole) std::memcpy(packed + i * pitch, a.data + i, kStrip * sizeof(T));
+    for (i = whole; i < m; i += kStrip) {
+      for (int r = 0; r < kStrip && i + r < m; ++r) packed[i * pitch + r] = *a.from(i + r, 0).data;
     }
   }
 }
@@ -49,7 +52,7 @@ class GemmPlan : public Plan {
               : s_.pack_b                        ? "packed"
                                                  : "direct";
     if (s_.pack_b) reserve<Packed>(1);
-    packed_a_ = reserve<T>(s_.pack_a ? round_up(s_.block_m, kStrip) * a_stride_ : 0);
+    packed_a_ = reserve<T>(s_.pack_a ? round_up(s_.block_m, kStrip) * (a_stride_ + 1) : 0);
     packed_b_ = reserve<T>(s_.pack_b ? packed_size<T>(s_.block_k, s_.block_n) : 0);
     worker_bytes_ = workspace;
     workspace *= s_.workers;
@@ -189,7 +192,7 @@ class GemmPlan : public Plan {
     if (s_.pack_a) pack_strips(m, k, a, packed_a);
     for (int64_t i = 0, rows; i < m; i += rows) {
       rows = s_.pack_a ? std::min<int64_t>(kStrip, m - i) : m;
-      if (s_.pack_a) a = {packed_a + i * k, 1, kStrip};
+      if (s_.pack_a) a = {packed_a + i * (k + 1), 1, kStrip};
       T* c = block.c + i * c_stride;
       const Epilogue<T> epilogue = block.epilogue.from(i, 0);
       s_.pack_b ? packed_gemm(rows, n, k, a, packed_b, c, c_stride, epilogue, ahead)

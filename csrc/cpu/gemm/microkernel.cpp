@@ -19,8 +19,14 @@ TINYFLUX_INLINE void add_outer_product(V (&sums)[Rows][Vectors], Left left, Righ
   }
 }
 
+enum Kind {
+  kGathered,  // as `multiply_tile`
+  kLanewise,  // as `multiply_lanes`
+  kPlain,     // one segment, and consecutive rows of c
+};
+
 // A tile's row addresses and sums. It is always inlined, and so they live in registers.
-template <class T, int Rows, int Vectors, bool Lanewise>
+template <class T, int Rows, int Vectors, Kind K>
 class Microkernel {
  public:
   TINYFLUX_INLINE explicit Microkernel(const Tile<T>& tile) : tile_(tile) {
@@ -31,26 +37,34 @@ class Microkernel {
   TINYFLUX_INLINE void multiply(const T* b, auto... tail) {
     each([](Vec<T>& sum) { sum = Vec<T>{}; });
     if (tile_.length == 0) return;
-    for (int64_t segment = 0; segment < tile_.segment_count; ++segment) {
-      int64_t at = tile_.segments[segment], left = tile_.length;
-      do {
+    for (int64_t segment = 0; segment < (K == kPlain ? 1 : tile_.segment_count); ++segment) {
+      int64_t at = K == kPlain ? 0 : tile_.segments[segment], left = tile_.length;
+      auto step = [&]() __attribute__((always_inline)) {
         add_outer_product(
             sums_,
             [&](int i, int j) {
-              return Lanewise ? load(rows_[i] + at + j * kLanes<T>) : splat(rows_[i][at]);
+              return K == kLanewise ? load(rows_[i] + at + j * kLanes<T>) : splat(rows_[i][at]);
             },
             [&](int j) {
               return j == kLast ? load(b + j * kLanes<T>, tail...) : load(b + j * kLanes<T>);
             });
         conceal(at += tile_.a_step), conceal(b += tile_.b_step);
-      } while (--left);
+      };
+      if constexpr (K == kPlain && kRegisters == 16 && Rows >= 4) {
+        // With so few products in a step, counting the steps shows.
+        if (left & 1) step();
+        for (left /= 2; left > 0; --left) step(), step();
+      } else {
+        do step();
+        while (--left);
+      }
     }
   }
 
   // Writes the sums at `column`. Activations other than relu are left to `finish_rows`.
   TINYFLUX_INLINE void write(int64_t column, auto... tail) {
     const auto [addend, addend_stride, scale, activation] = tile_.epilogue;
-    const int64_t *c_rows = tile_.c_rows, c_stride = tile_.c_stride;
+    const int64_t *c_rows = K == kPlain ? kCounting : tile_.c_rows, c_stride = tile_.c_stride;
     T* c = tile_.c + column;
     if (scale != 1) each([scale = scale](Vec<T>& sum) { sum *= scale; });
     if (addend) {
@@ -80,11 +94,11 @@ class Microkernel {
   Vec<T> sums_[Rows][Vectors];
 };
 
-template <class T, int Rows, int Vectors, bool Lanewise>
+template <class T, int Rows, int Vectors, Kind K>
 void one_tile(const Tile<T>& tile, int tail) {
-  Microkernel<T, Rows, Vectors, Lanewise> kernel(tile);
+  Microkernel<T, Rows, Vectors, K> kernel(tile);
   // A masked load takes a slot from the multipliers, so whole vectors get a loop of their own.
-  if (Lanewise || tail == kLanes<T> || tile.b_padded) {
+  if (K == kLanewise || tail == kLanes<T> || tile.b_padded) {
     kernel.multiply(tile.b);
   } else {
     kernel.multiply(tile.b, tail);
@@ -104,7 +118,7 @@ template <class T>
 // A row of tiles, `columns` wide in whole panels. The panel at column j is at `b + j * b_scale`.
 template <class T, int Rows>
 void row_of_tiles(const Tile<T>& tile, int64_t columns, int64_t b_scale, Lookahead* ahead) {
-  Microkernel<T, Rows, kTileVectors, false> kernel(tile);
+  Microkernel<T, Rows, kTileVectors, kPlain> kernel(tile);
   for (int64_t j = 0; j < columns; j += kPanel<T>) {
     if (ahead) prefetch_for_tile(tile.c + j, Rows, tile.c_stride, *ahead);
     kernel.multiply(tile.b + j * b_scale);
@@ -154,11 +168,11 @@ constexpr auto list_kernels(Kernel kernel) {
   }(std::make_integer_sequence<int, MostVectors * kMostTileRows>());
 }
 
-template <class T, bool Lanewise>
+template <class T, Kind K>
 TINYFLUX_INLINE void dispatch(int rows, int columns, const Tile<T>& tile) {
-  constexpr int vectors = (Lanewise ? kLanewisePanel<T> : kPanel<T>) / kLanes<T>;
-  static constexpr auto kernels = list_kernels<vectors>(
-      []<int Rows, int Vectors>() { return one_tile<T, Rows, Vectors, Lanewise>; });
+  constexpr int vectors = (K == kLanewise ? kLanewisePanel<T> : kPanel<T>) / kLanes<T>;
+  static constexpr auto kernels =
+      list_kernels<vectors>([]<int Rows, int Vectors>() { return one_tile<T, Rows, Vectors, K>; });
   unsigned whole = unsigned(columns - 1) / kLanes<T>;
   kernels[whole * kMostTileRows + rows - 1](tile, columns - whole * kLanes<T>);
   finish_rows(rows, columns, tile);
@@ -200,7 +214,7 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, const T* b, i
     if (rest) {
       start_at(whole, round_up(rest, kLanes<T>));
       if (ahead) ahead->step();
-      dispatch<T, false>(rows, rest, tile);
+      dispatch<T, kGathered>(rows, rest, tile);
     }
   }
 }
@@ -221,12 +235,12 @@ void activate(Activation activation, T* values, int64_t count) {
 
 template <class T>
 void multiply_tile(int rows, int columns, const Tile<T>& tile) {
-  dispatch<T, false>(rows, columns, tile);
+  dispatch<T, kGathered>(rows, columns, tile);
 }
 
 template <class T>
 void multiply_lanes(int rows, int columns, const Tile<T>& tile) {
-  dispatch<T, true>(rows, columns, tile);
+  dispatch<T, kLanewise>(rows, columns, tile);
 }
 
 template <class T, int RowStride>

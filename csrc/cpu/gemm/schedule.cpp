@@ -200,7 +200,8 @@ class Scheduler {
 
   double finish_cycles() const {
     const GemmShape& shape = s_.shape;
-    double each = 4.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 5);
+    // Most of the parts are in other cores' caches.
+    double each = 12.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 5);
     return 50 + double(shape.batch_size()) * shape.m * (10 + shape.n * each);
   }
 

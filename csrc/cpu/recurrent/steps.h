@@ -25,7 +25,7 @@ template <class T>
 class Steps : public Plan {
  protected:
   // A forward product is h @ weight', and a backward one d @ weight; either way gate by gate.
-  Steps(const Request& request, const Operand& y, bool forward)
+  TINYFLUX_PLANNING Steps(const Request& request, const Operand& y, bool forward)
       : cell_(Cell(request.integer("cell"))),
         batch_(y.shape[0]),
         steps_(y.shape[1]),
