@@ -34,7 +34,8 @@ def large_inputs(name: str, rehearsal: bool) -> Arrays:
     rng = np.random.default_rng(0)
     if name == "gpt2":
         return {key: rng.integers(50257, size=(1, 4) if rehearsal else (16, 1024)) for key in "xy"}
-    shape = (4, 3, 64, 64) if rehearsal else (128, 3, 224, 224)
+    # One step half memorises a smaller batch, and bfloat16 noise then decides the second loss.
+    shape = (32, 3, 16, 16) if rehearsal else (128, 3, 224, 224)
     return {"x": rng.standard_normal(shape, np.float32), "y": rng.integers(1000, size=shape[0])}
 
 
