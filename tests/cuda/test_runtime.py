@@ -124,12 +124,14 @@ def test_other_bad_data_is_reported():
         layer(x, cache=cache).numpy()
 
 
-def test_tf32_is_off_until_it_is_asked_for():
+@pytest.mark.parametrize("wrap", [nn.identity, fx.compile], ids=["eager", "compiled"])
+def test_tf32_is_off_until_it_is_asked_for(wrap):
+    multiply = wrap(lambda a, b: a @ b.T)
     a, b = normal(2, 256, 256, dtype=fx.float32)[:, : 8 if SIMULATED else None]
 
     def error():
         exact = a.astype(fx.float64) @ b.astype(fx.float64).T
-        return abs((a.to("cuda") @ b.to("cuda").T).to("cpu") - exact).max().item()
+        return abs(multiply(a.to("cuda"), b.to("cuda")).to("cpu") - exact).max().item()
 
     before = error()
     fx.allow_tf32()

@@ -124,7 +124,7 @@ def allow_tf32(allowed: bool = True) -> None:
     """Lets float32 matrix products and convolutions on GPUs use tensor cores.
 
     They then round their inputs to 10 bits of mantissa, and run several times faster. It is off by
-    default. A compiled function keeps the setting that it was recorded with.
+    default. A compiled function is recorded again when it changes.
     """
     global _allows_tf32
     _allows_tf32 = bool(allowed)
