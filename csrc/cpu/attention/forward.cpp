@@ -321,8 +321,11 @@ PlanPtr plan_forward(const Request& request) {
   const Operand& out = request[kOut];
   // Dot products pay for a sum across lanes, and tiles for the lanes that they leave empty.
   const int64_t lanes = kVectorBytes / itemsize(out.dtype), queries = out.shape[2];
-  const bool few =
-      queries <= (out.shape[3] >= 4 * lanes ? lanes / 2 : std::max<int64_t>(lanes / 4, 1));
+  const int64_t vectors = out.shape[3] / lanes;
+  const int64_t most = vectors >= 8   ? std::min<int64_t>(lanes, 8)
+                       : vectors >= 4 ? lanes / 2
+                                      : lanes / 4;
+  const bool few = queries <= std::max<int64_t>(most, 1);
   return few ? plan_for_float<FewQueries>(out.dtype, request)
              : plan_for_float<Tiled>(out.dtype, request);
 }
