@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$PWD/build/arm
 root=$work/root
-mkdir -p "$work/tree"
+mkdir -p "$work"
 
 if [ ! -d "$work/packages" ]; then
   rm -rf "$root"
@@ -15,7 +15,7 @@ if [ ! -d "$work/packages" ]; then
     numpy "ml-dtypes!=0.7.0" opt-einsum safetensors tqdm pytest setuptools pybind11
 fi
 
-git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C "$work/tree"
+tools/copy_tree.sh "$work/tree"
 cd "$work/tree"
 export PYTHONHOME=$root/usr PYTHONPATH=$work/packages
 export CXX=aarch64-linux-gnu-g++ CXXFLAGS="-idirafter $root/usr/include"

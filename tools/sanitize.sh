@@ -3,10 +3,8 @@
 # It builds in a copy of the tree, with GCC. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-work=build/sanitize
-mkdir -p "$work"
-git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C "$work"
-cd "$work"
+tools/copy_tree.sh build/sanitize
+cd build/sanitize
 
 g++ -std=c++20 -O1 -g -fsanitize=thread -Icsrc tests/native/thread_pool.cpp csrc/core/thread_pool.cpp -o pool
 setarch -R ./pool  # ThreadSanitizer cannot cope with every randomised address space.
