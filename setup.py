@@ -25,6 +25,7 @@ KERNEL_FLAGS = [
     "-ffp-contract=fast",
     "-Wno-psabi",
 ]
+KERNELS_IN_A_UNIT = 4
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 
@@ -95,6 +96,32 @@ def extensions() -> list[Extension]:
     return [*([cuda] if wants_cuda() else []), core, *kernels]
 
 
+def units(names: list[str]) -> list[str]:
+    """What to compile. Files are joined into units, since headers take most of their time.
+
+    So names that are private to a file must not clash within its folder. Kernels go only a few to
+    a unit, which keeps the rebuild after an edit short.
+    """
+    alone, groups = [], defaultdict(list)
+    for name in names:
+        if name.startswith(("csrc/core/", "csrc/cuda/dnn.cpp")):
+            alone.append(name)
+        else:
+            groups["bindings" if "/bindings/" in name else Path(name).parent.name].append(name)
+    joined = []
+    for group, members in groups.items():
+        size = len(members) if group in ("bindings", "cuda") else KERNELS_IN_A_UNIT
+        for start in range(0, len(members), size):
+            unit = Path("build", f"{group}{start}.cpp")
+            paths = (name.removeprefix("csrc/") for name in members[start : start + size])
+            text = "".join(f'#include "{path}"\n' for path in paths)
+            if not unit.exists() or unit.read_text() != text:
+                unit.parent.mkdir(exist_ok=True)
+                unit.write_text(text)
+            joined.append(str(unit))
+    return joined + alone
+
+
 def run_if_stale(command: list[str], target: Path, inputs: list[Path], log: Path) -> None:
     """Runs `command` unless it is the one that made `target`, from inputs unchanged since."""
     text = shlex.join(command)
@@ -112,7 +139,7 @@ def run_if_stale(command: list[str], target: Path, inputs: list[Path], log: Path
 
 
 class BuildExtensions(build_ext):
-    """Compiles each file on its own, since setuptools rebuilds a whole extension for one edit."""
+    """Compiles each unit on its own, since setuptools rebuilds a whole extension for one edit."""
 
     def build_extensions(self) -> None:
         self.cxx = shlex.split(os.environ.get("CXX", "c++"))
@@ -126,7 +153,7 @@ class BuildExtensions(build_ext):
                 extension.extra_compile_args += cuda_headers()
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = [
-                [pool.submit(self.compile, extension, unit) for unit in self.units(extension)]
+                [pool.submit(self.compile, extension, unit) for unit in units(extension.sources)]
                 for extension in self.extensions
             ]
             try:
@@ -134,22 +161,6 @@ class BuildExtensions(build_ext):
                     self.link(extension, [job.result() for job in jobs])
             finally:
                 pool.shutdown(cancel_futures=True)
-
-    def units(self, extension: Extension) -> list[str]:
-        """What to compile. Some folders go as one unit, since headers take most of their time."""
-        units, folders = [], defaultdict(list)
-        for name in extension.sources:
-            joined = not name.startswith(("csrc/core/", "csrc/cuda/dnn.cpp"))
-            folder = "bindings" if "/bindings/" in name else Path(name).parent.name
-            (folders[folder] if joined else units).append(name)
-        for folder, names in reversed(folders.items()):
-            unit = Path("build", f"{folder}.cpp")
-            text = "".join(f'#include "{name.removeprefix("csrc/")}"\n' for name in names)
-            if not unit.exists() or unit.read_text() != text:
-                unit.parent.mkdir(exist_ok=True)
-                unit.write_text(text)
-            units.insert(0, str(unit))
-        return units
 
     def compile(self, extension: Extension, source: str) -> Path:
         target = Path(self.build_temp, extension.name, source).with_suffix(".o")
