@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument(
         "--without", nargs="+", default=[], choices=races.PEERS[1:], help="peers to leave out"
     )
-    parser.add_argument("--seconds", type=float, default=1.0, help="spent timing each entrant")
+    parser.add_argument("--seconds", type=float, default=2.0, help="spent timing each entrant")
     parser.add_argument("--chart", type=Path, default=Path("out/speed.png"))
     parser.add_argument("--verbose", action="store_true", help="list every case of the sweep")
     args = parser.parse_args()

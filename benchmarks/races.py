@@ -26,6 +26,9 @@ PEERS = ("torch", "torch.compile", "jax.jit")
 # It would unroll the loop into a graph of 6,000 nodes, and take very many minutes to compile that.
 _SKIPPED = {("rollout", "torch.compile")}
 
+# Many short turns, so that a slow spell of the machine falls on every entrant alike.
+_ROUNDS = 15
+
 
 class Result(NamedTuple):
     seconds: dict[str, float]
@@ -58,7 +61,7 @@ def measure(name: str, who: Sequence[str], seconds: float, scale: int = 1) -> Re
             )
         timing.check_agreement(name, summaries)
         memory = {entry: entrant(timing.resident) - idle[entry] for entry, entrant in field.items()}
-        return Result(timing.race(field, 5, seconds / 5), first_call, memory)
+        return Result(timing.race(field, _ROUNDS, seconds / _ROUNDS), first_call, memory)
 
 
 def ceilings(threads: int) -> tuple[float, float]:

@@ -19,17 +19,6 @@ using StridedGemm = cublasStatus_t (*)(cublasHandle_t, cublasOperation_t, cublas
                                        cublasComputeType_t, cublasGemmAlgo_t);
 static_assert(sizeof(static_cast<StridedGemm>(&cublasGemmStridedBatchedEx)));
 
-struct Cublas {
-  void* library;
-
-  TINYFLUX_IMPORT(cublasCreate);
-  TINYFLUX_IMPORT(cublasSetStream);
-  TINYFLUX_IMPORT(cublasSetWorkspace);
-  TINYFLUX_IMPORT(cublasSetMathMode);
-  TINYFLUX_IMPORT(cublasGetStatusName);
-  TINYFLUX_IMPORT_AS(cublasGemmStridedBatchedEx, StridedGemm);
-};
-
 // An operand as cuBLAS sees it: a column-major matrix that is the transpose of ours.
 struct Matrix {
   cublasOperation_t operation;
@@ -58,6 +47,17 @@ struct Product {
 };
 
 }  // namespace
+
+struct Cublas {
+  void* library;
+
+  TINYFLUX_IMPORT(cublasCreate);
+  TINYFLUX_IMPORT(cublasSetStream);
+  TINYFLUX_IMPORT(cublasSetWorkspace);
+  TINYFLUX_IMPORT(cublasSetMathMode);
+  TINYFLUX_IMPORT(cublasGetStatusName);
+  TINYFLUX_IMPORT_AS(cublasGemmStridedBatchedEx, StridedGemm);
+};
 
 class Blas {
  public:
