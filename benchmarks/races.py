@@ -166,10 +166,10 @@ def run_robustness(seconds: float) -> None:
     )
     runs = sorted(
         subprocess.check_output([sys.executable, "-c", code], text=True).split(maxsplit=1)
-        for _ in range(5)
+        for _ in range(11)
     )
-    print_row("`import tinyflux`", f"{duration(float(runs[2][0]))} (≤300 ms)")
+    print_row("`import tinyflux`", f"{duration(float(runs[5][0]))} (≤300 ms)")
     size = sum(
-        path.stat().st_size for path in Path(runs[2][1].strip()).rglob("*") if path.is_file()
+        path.stat().st_size for path in Path(runs[5][1].strip()).rglob("*") if path.is_file()
     )
     print_row("Installed size", f"{size / 1e6:.1f} MB (≤25 MB)")

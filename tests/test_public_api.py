@@ -2,6 +2,8 @@
 
 import importlib
 import operator
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -30,3 +32,16 @@ def test_every_public_function_and_class_has_a_docstring():
 @pytest.mark.parametrize("name", list(filter(None, public_api.MODULES)))
 def test_each_namespace_can_be_imported_by_its_name(name):
     assert importlib.import_module(f"tinyflux.{name}") is operator.attrgetter(name)(tinyflux)
+
+
+def test_deferred_names_are_imported_on_first_use_even_inside_a_compiled_call():
+    program = """
+import sys, tinyflux as fx
+assert not {"tqdm", "multiprocessing", "tinyflux.compiler", "tinyflux.io"} & set(sys.modules)
+assert {"save", "models"} <= set(dir(fx))
+scaled = fx.compile(lambda x: x * fx.distributed.size(), strict=True)
+assert [scaled(fx.tensor(n)).item() for n in (2, 3, 4)] == [2, 3, 4]
+from tinyflux import *
+assert train is fx.train and models.GPT2
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", program], check=True)

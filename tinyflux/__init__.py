@@ -1,10 +1,11 @@
 """Deep learning in NumPy style, with right gradients through any in-place write."""
 
-from tinyflux import _hints, callbacks, distributed, init, linalg, losses, models, nn, optim, random
+import typing as _typing
+
+from tinyflux import _deferred, _hints, init, linalg, losses, nn, optim, random
 from tinyflux.backend.cpu import get_num_threads, set_num_threads
 from tinyflux.backend.cuda import allow_tf32
 from tinyflux.backend.discovery import devices, empty_cache, memory_stats, synchronize
-from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
 from tinyflux.core.dtypes import (
     bfloat16,
     bool,
@@ -18,16 +19,11 @@ from tinyflux.core.dtypes import (
     uint8,
 )
 from tinyflux.core.tensor import Tensor
-from tinyflux.data import DataLoader
-from tinyflux.io.checkpoints import load, loadmodel, save
-from tinyflux.io.limits import CheckpointError
 from tinyflux.ops import inspection as _inspection
 from tinyflux.ops import methods as _methods
 from tinyflux.ops.namespace import *  # noqa: F403
 from tinyflux.optim.optimiser import adjust, scale_loss, setup
 from tinyflux.optim.updating import update
-from tinyflux.training.loop import train
-from tinyflux.training.profiling import profile
 from tinyflux.transforms.annotations import Active, Const, Duplicated, make_zero
 from tinyflux.transforms.checking import check_gradients
 from tinyflux.transforms.custom import primitive
@@ -47,8 +43,18 @@ from tinyflux.tree.conversion import bf16, cpu, f16, f32, f64, gpu
 from tinyflux.tree.mapping import destructure, fmap, parameters, state, stop_gradient, tree_equal
 from tinyflux.tree.modes import automode, freeze, testmode, thaw, trainmode
 
+if _typing.TYPE_CHECKING:  # `_deferred` provides these.
+    from tinyflux import callbacks, distributed, models
+    from tinyflux.compiler.compiled import CompileError, CompileWarning, compile
+    from tinyflux.data import DataLoader
+    from tinyflux.io.checkpoints import load, loadmodel, save
+    from tinyflux.io.limits import CheckpointError
+    from tinyflux.training.loop import train
+    from tinyflux.training.profiling import profile
+
 __version__ = "0.1.0"
 __array_api_version__ = _inspection.API_VERSIONS[-1]
 __array_namespace_info__ = _inspection.NamespaceInfo
 
 _hints.install(globals())
+_deferred.install(globals())

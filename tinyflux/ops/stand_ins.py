@@ -34,7 +34,7 @@ class StandIns:
         self._half_written: set[int] = set()
 
     def __enter__(self) -> None:
-        self._outer = _thread.current, _C.swap_write_hook(self._op_writes)
+        self._outer = _thread.current, _C.swap_write_hook(None)
         _thread.current = self
 
     def __exit__(self, *exception: object) -> None:
@@ -48,6 +48,7 @@ class StandIns:
         self, source: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], None]
     ) -> Tensor:
         """What `read()` copies out of `source`, and `write(copy)` puts back."""
+        _C.swap_write_hook(self._op_writes)  # Only now, since it slows a recording by a sixth.
         copy = read()
         key, links = copy._id, self._links
         copy._storage.aliases += 1  # Rules then save it apart, so only the user keeps it alive.
