@@ -35,7 +35,8 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter("{x:g}×")
-    axes.set_xticks(range(len(results)), list(results), fontsize=8)
+    labels = [name.replace("contraction", "contraction\n") for name in results]
+    axes.set_xticks(range(len(results)), labels, fontsize=9)
     axes.set_ylabel("speed relative to PyTorch eager")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

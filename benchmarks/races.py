@@ -45,8 +45,8 @@ class Result(NamedTuple):
         return min(t for who, t in self.seconds.items() if who in PEERS) / self.seconds["compiled"]
 
 
-def measure(name: str, who: Sequence[str], seconds: float, scale: int = 1) -> Result:
-    arrays, weights = inputs(name, scale), {}
+def measure(name: str, who: Sequence[str], seconds: float) -> Result:
+    arrays, weights = inputs(name), {}
     if not set(who).isdisjoint(PEERS):
         with timing.entrants("source") as source:
             weights = source["source"](timing.call_in, OURS, "weights", name)
@@ -57,7 +57,7 @@ def measure(name: str, who: Sequence[str], seconds: float, scale: int = 1) -> Re
             given = arrays, weights if entry in PEERS else {}
             idle[entry] = entrant(timing.start_measuring_memory, module, *given)
             first_call[entry], summaries[entry] = entrant(
-                timing.prepare, module, name, *given, compiled, scale
+                timing.prepare, module, name, *given, compiled, 1
             )
         timing.check_agreement(name, summaries)
         memory = {entry: entrant(timing.resident) - idle[entry] for entry, entrant in field.items()}
@@ -136,19 +136,26 @@ def run(
     return results
 
 
+def _growth(name: str, seconds: float) -> tuple[float, float]:
+    """Eager time and memory at ten times a workload's size, over those at its own."""
+    with timing.entrants("1", "10") as field:
+        memory = {}
+        for scale, entrant in field.items():
+            arrays = inputs(name, int(scale))
+            idle = entrant(timing.start_measuring_memory, OURS, arrays)
+            entrant(timing.prepare, OURS, name, arrays, {}, False, int(scale))
+            memory[scale] = entrant(timing.resident) - idle
+        times = timing.race(field, _ROUNDS, seconds / _ROUNDS)
+    return times["10"] / times["1"], memory["10"] / max(memory["1"], 1)
+
+
 def run_robustness(seconds: float) -> None:
     """Ten times the work; a busy neighbour; and the cost of being installed and imported."""
     print_header("Measure", "Ratio or size")
     for name in ("rollout", "cnn"):
-        small, large = (measure(name, ["eager"], seconds, scale) for scale in (1, 10))
-        print_row(
-            f"{name} at ten times the size: time",
-            against(large.seconds["eager"] / small.seconds["eager"], 12, True),
-        )
-        print_row(
-            f"{name} at ten times the size: memory",
-            against(large.memory["eager"] / max(small.memory["eager"], 1), 12, True),
-        )
+        for what, ratio in zip(("time", "memory"), _growth(name, seconds), strict=True):
+            print_row(f"{name} at ten times the size: {what}", against(ratio, 12, True))
+    alone = measure("cnn", ["eager"], seconds)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
             crowded = measure("cnn", ["eager"], seconds)
@@ -156,7 +163,7 @@ def run_robustness(seconds: float) -> None:
             neighbour.kill()
     print_row(
         "cnn beside a busy process",
-        against(crowded.seconds["eager"] / small.seconds["eager"], 2.5, True),
+        against(crowded.seconds["eager"] / alone.seconds["eager"], 2.5, True),
     )
 
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
