@@ -8,8 +8,6 @@ on:
 jobs:
   everything:
     runs-on: ubuntu-latest
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -27,7 +25,6 @@ jobs:
     runs-on: ${{ matrix.os }}
     env:
       CXX: ${{ matrix.cxx }}
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
