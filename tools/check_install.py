@@ -16,8 +16,8 @@ SHIPPED = ("py.typed", "_C.pyi", "core/tensor.pyi", "**/*.cu")
 
 
 def requirement(source: str, folder: Path) -> str:
-    if source == "git":
-        return f"tinyflux[examples] @ git+{ROOT.as_uri()}"
+    if source == "git":  # Older pips refuse such a URL without a host.
+        return f"tinyflux[examples] @ git+file://localhost{ROOT}"
     build = [sys.executable, "-m", "build", f"--{source}", "--outdir", folder / "dist", ROOT]
     subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
     return f"tinyflux[examples] @ {next((folder / 'dist').iterdir()).as_uri()}"
