@@ -101,3 +101,14 @@ def test_nan_and_infinity_stay_in_their_row_and_column():
 )
 def test_other_dtypes_are_declined(dtypes):
     assert not gemm(*(fx.ones((2, 2), dtype) for dtype in dtypes))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [3, 13, 21])
+def test_a_narrow_result_that_is_computed_as_its_transpose(n, dtype, threads):
+    rng = np.random.default_rng(n)
+    a, b, bias = (rng.integers(-4, 5, s).astype(dtype) for s in ((2, 200, 1003), (2, n, 200), n))
+    out = fx.zeros((2, 1003, n), dtype)
+    addend = fx.broadcast_to(fx.tensor(bias), out.shape)
+    assert gemm(out, fx.tensor(a).mT, fx.tensor(b).mT, addend, 1)
+    np.testing.assert_array_equal(out, np.maximum(a.mT @ b.mT + bias, 0))

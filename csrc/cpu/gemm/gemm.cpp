@@ -58,7 +58,9 @@ class GemmPlan : public Plan {
     workspace *= s_.workers;
     if (staged_) {
       stage_ = reserve<T>(products_ * splits_ * s_.shape.m * s_.shape.n);
-      finishing_ = Partition(products_ * s_.shape.m, s_.shape.n * (splits_ + 1), request.threads);
+      band_ = s_.shape.out.column == 1 ? 1 : 64 / sizeof(T);
+      finishing_ = Partition(products_ * ceil_div(s_.shape.m, band_),
+                             band_ * s_.shape.n * (splits_ + 1), request.threads);
     }
   }
 
@@ -73,7 +75,7 @@ class GemmPlan : public Plan {
     });
     if (!staged_) return;
     finishing_.run([&](int64_t begin, int64_t end, int) {
-      for (int64_t row = begin; row < end; ++row) finish(launch, row);
+      for (int64_t band = begin; band < end; ++band) finish(launch, band);
     });
   }
 
@@ -200,21 +202,28 @@ class GemmPlan : public Plan {
     }
   }
 
-  // Sums one row of the staged products, in a fixed order, and writes it through any strides.
-  void finish(const Launch& launch, int64_t row) const {
+  // Sums a band of rows of the staged products, in a fixed order, and writes it through any
+  // strides.
+  void finish(const Launch& launch, int64_t band) const {
     const GemmShape& shape = s_.shape;
-    const int64_t n = shape.n, i = take(row, shape.m);
-    const Product operands = product(launch, row);
-    T* __restrict sum = scratch<T>(launch, stage_) + (row * splits_ * shape.m + i) * n;
+    const int64_t n = shape.n, first = take(band, ceil_div(shape.m, band_)) * band_;
+    const int64_t rows = std::min(band_, shape.m - first);
+    const Product operands = product(launch, band);
+    T* __restrict sum = scratch<T>(launch, stage_) + (band * splits_ * shape.m + first) * n;
     for (int64_t split = 1; split < splits_; ++split) {
-      for (int64_t j = 0; j < n; ++j) sum[j] += sum[split * shape.m * n + j];
+      for (int64_t j = 0; j < rows * n; ++j) sum[j] += sum[split * shape.m * n + j];
     }
-    if (shape.has_addend) {
-      for (int64_t j = 0; j < n; ++j) sum[j] += *operands.addend.from(i, j).data;
+    for (int64_t i = 0; shape.has_addend && i < rows; ++i) {
+      for (int64_t j = 0; j < n; ++j) sum[i * n + j] += *operands.addend.from(first + i, j).data;
     }
-    activate(activation_, sum, n);
-    T* to = operands.out + i * shape.out.row;
-    for (int64_t j = 0; j < n; ++j) to[j * shape.out.column] = sum[j];
+    activate(activation_, sum, rows * n);
+    T* to = operands.out + first * shape.out.row;
+    if (shape.out.row == 1 && shape.out.column != 1) {
+      return copy_matrix<T>(n, rows, {sum, 1, n}, to, shape.out.column);
+    }
+    for (int64_t i = 0; i < rows; ++i, to += shape.out.row) {
+      for (int64_t j = 0; j < n; ++j) to[j * shape.out.column] = sum[i * n + j];
+    }
   }
 
   const GemmSchedule s_;
@@ -223,6 +232,7 @@ class GemmPlan : public Plan {
   const bool staged_;
   const int64_t a_stride_;
   size_t packed_a_ = 0, packed_b_ = 0, worker_bytes_ = 0, stage_ = 0;
+  int64_t band_ = 1;  // Enough rows to fill a cache line of a column-major result.
   Partition finishing_;
 };
 

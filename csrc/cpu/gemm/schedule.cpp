@@ -202,6 +202,7 @@ class Scheduler {
     const GemmShape& shape = s_.shape;
     // Most of the parts are in other cores' caches.
     double each = 12.0 * s_.splits() / lanes_ + (shape.writes_in_place() ? 0 : 5);
+    if (shape.m * shape.n > 2 * cache_) each += 10;  // They go out to memory and come back.
     return 50 + double(shape.batch_size()) * shape.m * (10 + shape.n * each);
   }
 
