@@ -1,6 +1,7 @@
 #include "cpu/interpreter.h"
 
 #include "core/elements.h"
+#include "cpu/halves.h"
 #include "cpu/stream.h"
 
 namespace tinyflux::cpu {
@@ -9,6 +10,15 @@ namespace {
 template <class T>
 bool holds(DType dtype) {
   return visit_dtype(dtype, []<class Stored>(Stored) { return std::is_same_v<T, Stored>; });
+}
+
+HalfFunction on_halves(const Request& request, const Program& program, const Loop& columns) {
+  if (program.steps.size() != 1 || !program.constants.empty()) return nullptr;
+  if (program.results.size() != 1 || program.results[0] != program.first_step()) return nullptr;
+  for (size_t i = 0; i < request.operands.size(); ++i) {
+    if (request[i].dtype != request[0].dtype || columns.steps[i] != 2) return nullptr;
+  }
+  return half_function(program.steps[0].opcode, request[0].dtype);
 }
 
 }  // namespace
@@ -41,6 +51,7 @@ Interpreter<T>::Interpreter(const Request& request, const Program& program, cons
     if (step >= 0) steps_[step].output = i;
   }
   assign_buffers();
+  if (std::is_same_v<T, float>) on_halves_ = on_halves(request, program, columns);
 }
 
 // A value's buffer is reused after its last reader, so that long programs stay in cache too.
@@ -148,6 +159,9 @@ TINYFLUX_INLINE uint64_t Interpreter<T>::run(Frame& frame, char* const* pointers
 template <class T>
 void Interpreter<T>::map(Frame& frame, char* const* pointers, int64_t rows, int64_t columns,
                          uint64_t early, bool streams) const {
+  if (on_halves_ && rows == 1 && columns % kWidenedLanes == 0) {
+    return on_halves_(pointers[0], pointers + 1, steps_[0].arguments.data(), columns);
+  }
   const uint64_t written = run(frame, pointers, rows, columns, streams ? 0 : early);
   for (int i = 0; i < outputs_; ++i) {
     if (written >> i & 1) continue;

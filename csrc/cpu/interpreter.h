@@ -61,6 +61,13 @@ using StepFunction = void (*)(T* out, const Source<T>* values, const int* argume
 template <class T>
 StepFunction<T> step_function(Opcode opcode);  // null outside the operator's domain
 
+// A lone light step on rows of 16-bit floats converts in registers, since buffers would cost more
+// than the step. `count` is a multiple of `kWidenedLanes`.
+using HalfFunction = void (*)(char* out, const char* const* inputs, const int* arguments,
+                              int64_t count);
+
+HalfFunction half_function(Opcode opcode, DType dtype);  // null if there is none
+
 template <class T>
 class Interpreter {
   static constexpr int64_t kBufferElements = 64 * 1024 / sizeof(T), kLargestTile = 4096 / sizeof(T);
@@ -131,6 +138,7 @@ class Interpreter {
   std::vector<Step> steps_;
   std::vector<Value> values_;
   int64_t capacity_;
+  HalfFunction on_halves_ = nullptr;  // the whole program, if it can be
 };
 
 }  // namespace tinyflux::cpu

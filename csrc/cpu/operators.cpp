@@ -1,5 +1,6 @@
 // One loop for each operator of core/operators.h and each type in its domain.
 #include "cpu/arithmetic.h"
+#include "cpu/halves.h"
 #include "cpu/interpreter.h"
 
 namespace tinyflux::cpu {
@@ -25,7 +26,8 @@ void apply(T* out, const Source<T>* values, const int* arguments, int64_t count)
     store(out + i + next,
           Expression::template of<T>(read(a), read(b), read(c), Vec<T>{}, splat(T(1))));
   };
-  constexpr int64_t step = Light && std::is_floating_point_v<T> ? 64 / sizeof(T) : kLanes<T>;
+  constexpr int64_t step =
+      Light && (std::is_floating_point_v<T> || sizeof(T) == 1) ? 64 / sizeof(T) : kLanes<T>;
   int64_t i = 0;
   for (; i + step <= count; i += step) {
     // The processor's own prefetcher stops at each page, and idles during a program's other steps.
@@ -34,6 +36,19 @@ void apply(T* out, const Source<T>* values, const int* arguments, int64_t count)
     TINYFLUX_UNROLL for (int next = 0; next < step; next += kLanes<T>) compute(i, next);
   }
   for (; step > kLanes<T> && i < count; i += kLanes<T>) compute(i, 0);
+}
+
+template <class Half, class Expression>
+void apply_to_halves(char* out, const char* const* inputs, const int* arguments, int64_t count) {
+  auto argument = [=](int i) { return reinterpret_cast<const Half*>(inputs[arguments[i]]); };
+  const Half *a = argument(0), *b = argument(1), *c = argument(2);
+  for (int64_t i = 0; i < count; i += kWidenedLanes) {
+    const Widened x = widen(a + i), y = widen(b + i), z = widen(c + i);
+    auto compute = [&](int j) __attribute__((always_inline)) {
+      return Expression::template of<float>(x[j], y[j], z[j], Vec<float>{}, splat(1.0f));
+    };
+    narrow(reinterpret_cast<Half*>(out) + i, {compute(0), compute(1)});
+  }
 }
 
 #define X(name, arity, domain, expression)                      \
@@ -46,7 +61,25 @@ void apply(T* out, const Source<T>* values, const int* arguments, int64_t count)
 TINYFLUX_OPERATORS(X)
 #undef X
 
+template <class Half>
+HalfFunction half_function_for(Opcode opcode) {
+#define X(name, arity, domain, expression)                                               \
+  if constexpr (within<float>(Opcode::name, Domain::domain) && is_light(Opcode::name)) { \
+    if (opcode == Opcode::name) return apply_to_halves<Half, name##_operator>;           \
+  }
+  if constexpr (requires(const Half* data) { widen(data); }) {
+    TINYFLUX_OPERATORS(X)
+  }
+#undef X
+  return nullptr;
+}
+
 }  // namespace
+
+HalfFunction half_function(Opcode opcode, DType dtype) {
+  if (dtype == DType::BFloat16) return half_function_for<BFloat16>(opcode);
+  return dtype == DType::Float16 ? half_function_for<Float16>(opcode) : nullptr;
+}
 
 template <class T>
 StepFunction<T> step_function(Opcode opcode) {

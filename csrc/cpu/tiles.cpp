@@ -96,12 +96,44 @@ TINYFLUX_INLINE void move_row(const T* from, int64_t count, T* to) {
   sizeof(T) == 1 ? void(std::memmove(to, from, count)) : copy_row(from, count, to);
 }
 
-// With the step a constant, the compiler loads whole vectors and shuffles them.
+// Of each four lanes of `Step` vectors, those at `First` modulo `Step`, left in the same four.
+template <int Step, int First, class T, int... I>
+TINYFLUX_INLINE Vec<T> thin_out(const T* from, std::integer_sequence<int, I...> lanes) {
+  if constexpr (Step == 1) {
+    return load(from);
+  } else {
+    constexpr int half = Step / 2;
+    return shuffle<(I / 4 * 4 + I % 2 * 2 + First / half + I / 2 % 2 * kLanes<T>)...>(
+        thin_out<half, First % half>(from, lanes),
+        thin_out<half, First % half>(from + half * kLanes<T>, lanes));
+  }
+}
+
+// Lane i is `from[First + i * Step]`. Shuffles that leave their four lanes are slow, so one does.
+template <int Step, int First, class T, int... I>
+TINYFLUX_INLINE Vec<T> load_every(const T* from, std::integer_sequence<int, I...> lanes) {
+  constexpr int per_vector = kLanes<T> / Step, per_four = 4 / Step;
+  const Vec<T> mixed = thin_out<Step, First>(from, lanes);
+  return shuffle<(I % per_vector / per_four * 4 + I / per_vector * per_four + I % per_four)...>(
+      mixed, mixed);
+}
+
+// Rows are at least two vectors long. With the step a constant, the compiler vectorises any.
 template <int Step, class T>
 void load_stepped(T* __restrict buffer, const char* memory, int64_t row_pitch, Tile tile) {
   for (int64_t r = 0; r < tile.rows; ++r, buffer += tile.columns) {
     const T* __restrict row = reinterpret_cast<const T*>(memory + r * row_pitch);
-    for (int64_t c = 0; c < tile.columns; ++c) buffer[c] = row[c * Step];
+    if constexpr (sizeof(T) == 4 && (Step == 2 || Step == 4)) {
+      // The last vector reads the gaps before its elements, as those after may not be there.
+      constexpr std::make_integer_sequence<int, kLanes<T>> lanes;
+      const int64_t last = tile.columns - kLanes<T>;
+      for (int64_t c = 0; c < last; c += kLanes<T>) {
+        store(buffer + c, load_every<Step, 0>(row + c * Step, lanes));
+      }
+      store(buffer + last, load_every<Step, Step - 1>(row + (last - 1) * Step + 1, lanes));
+    } else {
+      for (int64_t c = 0; c < tile.columns; ++c) buffer[c] = row[c * Step];
+    }
   }
 }
 

@@ -36,3 +36,27 @@ def test_any_nonzero_byte_is_true():
     for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
         expected = getattr(np, name)(a.view(np.uint8) > 0, b.view(np.uint8) > 0)
         assert_array_equal(getattr(fx, name)(a, b).astype(fx.uint8), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.float64])
+@pytest.mark.parametrize("step", [2, 3, 4])
+def test_stepped_rows_that_end_with_their_storage(dtype, step):
+    for columns in range(7, 70):
+        x = np.arange(3 * ((columns - 1) * step + 1), dtype=dtype).reshape(3, -1)
+        assert_array_equal(-fx.tensor(x)[:, ::step], -x[:, ::step])
+
+
+@pytest.mark.parametrize("dtype", [fx.float16, fx.bfloat16])
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "maximum", "minimum"])
+def test_half_precision_rounds_as_float32_does_for_every_value(dtype, name):
+    every = np.arange(1 << 16, dtype=np.uint16)
+    if dtype is fx.float16:
+        values = every.view(np.float16)
+    else:
+        values = (every.astype(np.uint32) << 16).view(np.float32)
+    function, a = getattr(fx, name), fx.tensor(values).astype(dtype)
+    for others in (np.random.default_rng(0).permutation(values), np.roll(values, 1), -values):
+        b = fx.tensor(others).astype(dtype)
+        expected = function(a.astype(fx.float32), b.astype(fx.float32)).astype(dtype)
+        assert_array_equal(function(a, b).astype(fx.float32), expected.astype(fx.float32))
+        assert_array_equal(function(a, b, out=b).astype(fx.float32), expected.astype(fx.float32))
