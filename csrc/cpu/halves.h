@@ -26,13 +26,18 @@ TINYFLUX_INLINE void narrow(BFloat16* to, Widened values) {
 
 // float16 is here only where the processor converts it.
 #if defined(__AVX512F__)
+// The masked forms make the same code; GCC 12 warns that the plain ones read an unset vector.
+inline constexpr __mmask16 kEveryLane = 0xFFFF;
 TINYFLUX_INLINE Widened widen(const Float16* from) {
-  auto one = [=](int i) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from + i)); };
+  auto one = [=](int i) {
+    return _mm512_maskz_cvtph_ps(kEveryLane, _mm256_loadu_si256((const __m256i*)from + i));
+  };
   return {one(0), one(1)};
 }
 TINYFLUX_INLINE void narrow(Float16* to, Widened values) {
   for (int i : {0, 1}) {
-    _mm256_storeu_si256((__m256i*)to + i, _mm512_cvtps_ph(values[i], _MM_FROUND_TO_NEAREST_INT));
+    _mm256_storeu_si256((__m256i*)to + i,
+                        _mm512_maskz_cvtps_ph(kEveryLane, values[i], _MM_FROUND_TO_NEAREST_INT));
   }
 }
 #elif defined(__AVX2__) && defined(__F16C__)
