@@ -105,7 +105,7 @@ Point Window::extent(const Point& windows) const {
 }
 
 Boxes::Boxes(const Point& grid, const Window& window, int64_t most_windows, int64_t most_pixels,
-             int64_t parts)
+             int64_t parts, int64_t least_windows)
     : grid_(grid) {
   // What it costs to copy a pixel more than once, and to copy in short rows.
   auto waste = [&](const Point& size) {
@@ -127,7 +127,9 @@ Boxes::Boxes(const Point& grid, const Window& window, int64_t most_windows, int6
       next.counts_[i] = ceil_div(grid[i], smaller);
       if (!best || waste(next.largest()) < 0.999 * waste(best->largest())) best = next;
     }
-    if (!best || (!needed && waste(best->largest()) > tolerable)) return;
+    if (!best) return;
+    const Point smaller = best->largest();
+    if (!needed && (waste(smaller) > tolerable || volume(smaller) < least_windows)) return;
     *this = *best;
   }
 }

@@ -105,9 +105,10 @@ struct Window {
 class Boxes {
  public:
   // Boxes have at most `most_windows` windows and, unless that would make their patches overlap too
-  // much, patches of at most `most_pixels`. They share out evenly into `parts` if they can.
+  // much, patches of at most `most_pixels`. They share out evenly into `parts` if they can without
+  // falling below `least_windows`.
   Boxes(const Point& grid, const Window& window, int64_t most_windows, int64_t most_pixels,
-        int64_t parts);
+        int64_t parts, int64_t least_windows = 1);
   Boxes() = default;
 
   int64_t count() const { return volume(counts_); }

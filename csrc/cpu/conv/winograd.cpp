@@ -15,6 +15,9 @@ namespace {
 // Rough cycles to transform one vector's worth of tiles or filters.
 constexpr double kTileCycles = 200, kFilterCycles = 200;
 
+// Where each box transforms the filters again, fewer tiles than this cost more than uneven shares.
+constexpr int64_t kLeastTiles = 24;
+
 // 36 matrices, one for each product. They start an odd number of cache lines apart, or else a
 // transform's 36 stores would fall in one cache set.
 template <class T>
@@ -146,11 +149,16 @@ class WinogradPlan : public TaskPlan {
     Division::Costs costs{tiles * vectors * (20 * depth_ + kTileCycles),
                           kFilterCycles * vectors * depth_,
                           tiles * kTileCycles * conv.source().channels / kLanes<T>};
-    // Filters that are made again for every box cost little more when the boxes are shared out.
-    if (!keeps_filters_ && tiles >= 2 * most_tiles) costs.per_row_part *= 0.2;
-    division_ = Division(conv.groups, ceil_div(volume(grid), 4), ceil_div(columns_, panel_), costs,
-                         conv.threads);
-    boxes_ = Boxes(grid, window_, most_tiles, INT64_MAX, division_.rows);
+    int64_t most_parts = ceil_div(volume(grid), 4);
+    // Filters that are made again for every box cost little more when full boxes are shared out.
+    if (!keeps_filters_ && tiles >= 2 * most_tiles) {
+      costs.per_row_part *= 0.2;
+      const int64_t full = Boxes(grid, window_, most_tiles, INT64_MAX, 1).count();
+      most_parts = std::min(most_parts, std::max<int64_t>(full, conv.threads));
+    }
+    division_ = Division(conv.groups, most_parts, ceil_div(columns_, panel_), costs, conv.threads);
+    boxes_ = Boxes(grid, window_, most_tiles, INT64_MAX, division_.rows,
+                   keeps_filters_ ? 1 : kLeastTiles);
     division_.rows = std::min(division_.rows, boxes_.count());
 
     const int64_t box = volume(boxes_.largest()), pitch = round_up(block_depth_, kLanes<T>);
@@ -305,7 +313,7 @@ class WinogradGradientPlan : public WeightGradientPlan<T> {
                  {22 * tiles * vectors * conv.outputs, kFilterCycles * vectors * conv.outputs,
                   kTileCycles * tiles * vectors},
                  conv.threads);
-    boxes_ = Boxes(grid, window_, 48, INT64_MAX, division_.rows);
+    boxes_ = Boxes(grid, window_, 48, INT64_MAX, division_.rows, kLeastTiles);
     division_.rows = std::min(division_.rows, boxes_.count());
 
     const int64_t box = volume(boxes_.largest());
