@@ -28,8 +28,8 @@ class Tiled final : public AttentionPlan<T> {
         tasks_(batch_ * groups_ * parts_, this->group_cost() / parts_, request.threads) {
     this->variant = "tiled";
     const int64_t tile = kMostKeys * kLine, side = this->has_addends() || drops_ ? tile : 0;
-    int64_t sizes[] = {keys_ * depth_,
-                       keys_ * value_depth_,
+    int64_t sizes[] = {is_dense(k_) ? 0 : keys_ * depth_,
+                       is_dense(v_) ? 0 : keys_ * value_depth_,
                        depth_ * kLine,
                        value_depth_ * kLine,
                        tile,
@@ -49,9 +49,16 @@ class Tiled final : public AttentionPlan<T> {
       for (int64_t task = begin; task < end; ++task) {
         const int64_t n = task / parts_ / groups_, g = task / parts_ % groups_;
         const int64_t length = this->length(launch, n);
-        if (task == begin || task % parts_ == 0) {  // Strided rows would collide in the caches.
-          copy_rows(length, depth_, k_.matrix(launch, n, g), buffers[kKeys], depth_);
-          copy_rows(length, value_depth_, v_.matrix(launch, n, g), buffers[kValues], value_depth_);
+        auto make_dense = [&](const Heads<T>& x, T*& rows) {
+          if (is_dense(x)) {
+            rows = x.at(launch, n, g);
+          } else {  // Strided rows would collide in the caches.
+            copy_rows(length, x.shape[3], x.matrix(launch, n, g), rows, x.shape[3]);
+          }
+        };
+        if (task == begin || task % parts_ == 0) {
+          make_dense(k_, buffers[kKeys]);
+          make_dense(v_, buffers[kValues]);
         }
         Lookahead ahead;
         if (parts_ == 1) {
@@ -72,6 +79,8 @@ class Tiled final : public AttentionPlan<T> {
  private:
   enum { kKeys, kValues, kQueries, kSums, kScores, kSide, kSideAcross, kBuffers };
   using Buffers = T* [kBuffers];
+
+  static bool is_dense(const Heads<T>& x) { return x.strides[2] == x.shape[3]; }
 
   // For each query, its largest score so far and the sum of its weights relative to that.
   struct Running {
@@ -321,10 +330,10 @@ PlanPtr plan_forward(const Request& request) {
   const Operand& out = request[kOut];
   // Dot products pay for a sum across lanes, and tiles for the lanes that they leave empty.
   const int64_t lanes = kVectorBytes / itemsize(out.dtype), queries = out.shape[2];
-  const int64_t vectors = out.shape[3] / lanes;
-  const int64_t most = vectors >= 8   ? std::min<int64_t>(lanes, 8)
-                       : vectors >= 4 ? lanes / 2
-                                      : lanes / 4;
+  const int64_t depth = out.shape[3], vectors = depth / lanes;
+  const int64_t most = vectors >= 8                  ? std::min<int64_t>(lanes, 8)
+                       : vectors >= 4 || depth >= 32 ? lanes / 2
+                                                     : lanes / 4;
   const bool few = queries <= std::max<int64_t>(most, 1);
   return few ? plan_for_float<FewQueries>(out.dtype, request)
              : plan_for_float<Tiled>(out.dtype, request);
