@@ -28,8 +28,8 @@ class Tiled final : public AttentionPlan<T> {
         tasks_(batch_ * groups_ * parts_, this->group_cost() / parts_, request.threads) {
     this->variant = "tiled";
     const int64_t tile = kMostKeys * kLine, side = this->has_addends() || drops_ ? tile : 0;
-    int64_t sizes[] = {is_dense(k_) ? 0 : keys_ * depth_,
-                       is_dense(v_) ? 0 : keys_ * value_depth_,
+    int64_t sizes[] = {k_.is_dense() ? 0 : keys_ * depth_,
+                       v_.is_dense() ? 0 : keys_ * value_depth_,
                        depth_ * kLine,
                        value_depth_ * kLine,
                        tile,
@@ -50,7 +50,7 @@ class Tiled final : public AttentionPlan<T> {
         const int64_t n = task / parts_ / groups_, g = task / parts_ % groups_;
         const int64_t length = this->length(launch, n);
         auto make_dense = [&](const Heads<T>& x, T*& rows) {
-          if (is_dense(x)) {
+          if (x.is_dense()) {
             rows = x.at(launch, n, g);
           } else {  // Strided rows would collide in the caches.
             copy_rows(length, x.shape[3], x.matrix(launch, n, g), rows, x.shape[3]);
@@ -79,8 +79,6 @@ class Tiled final : public AttentionPlan<T> {
  private:
   enum { kKeys, kValues, kQueries, kSums, kScores, kSide, kSideAcross, kBuffers };
   using Buffers = T* [kBuffers];
-
-  static bool is_dense(const Heads<T>& x) { return x.strides[2] == x.shape[3]; }
 
   // For each query, its largest score so far and the sum of its weights relative to that.
   struct Running {
@@ -253,7 +251,7 @@ class FewQueries final : public AttentionPlan<T> {
   // The hardware follows only rows that are adjacent.
   static void prefetch(const Heads<T>& x, const Launch& launch, int64_t n, int64_t g, int64_t key,
                        int64_t length) {
-    if (x.strides[2] == x.shape[3]) return;
+    if (x.is_dense()) return;
     for (int64_t j = key; j < std::min(key + kKeys, length); ++j) {
       for (int64_t d = 0; d < x.shape[3]; d += 64 / sizeof(T))
         __builtin_prefetch(x.at(launch, n, g, j) + d, 0, 2);

@@ -85,6 +85,8 @@ struct Heads {
     }
   }
 
+  bool is_dense() const { return strides[2] == shape[3]; }  // whether a head's rows are adjacent
+
   int64_t offset(int64_t n, int64_t h, int64_t row = 0) const {
     return n * strides[0] + h * strides[1] + row * strides[2];
   }
