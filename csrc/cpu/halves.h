@@ -24,7 +24,7 @@ TINYFLUX_INLINE void narrow(BFloat16* to, Widened values) {
   store(&to->bits, Vec<uint16_t>(even >> 16 | (odd & 0xFFFF0000)));
 }
 
-// float16 is here only where the processor converts it.
+// float16 keeps its order, and is here only where the processor converts it.
 #if defined(__AVX512F__)
 // The masked forms make the same code; GCC 12 warns that the plain ones read an unset vector.
 inline constexpr __mmask16 kEveryLane = 0xFFFF;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/elements.h"
+#include "cpu/halves.h"
 #include "cpu/sweep.h"
 
 namespace tinyflux::cpu {
@@ -26,21 +27,18 @@ TINYFLUX_INLINE To convert(From value) {
 // Converts one cache line's worth of the narrower type.
 template <int Count, class To, class From>
 TINYFLUX_INLINE void convert_line(To* __restrict out, const From* __restrict in) {
-#if defined(__F16C__)
-  if constexpr (std::is_same_v<To, float> && std::is_same_v<From, Float16>) {
-    for (int c = 0; c < Count; c += 8) {
-      _mm256_storeu_ps(out + c, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(in + c))));
+  if constexpr (std::is_same_v<From, Float16> && requires { widen(in); }) {
+    for (int c = 0; c < Count; c += kWidenedLanes) {
+      const Widened values = widen(in + c);
+      store(out + c, values[0]), store(out + c + kLanes<float>, values[1]);
     }
-    return;
-  } else if constexpr (std::is_same_v<To, Float16> && std::is_same_v<From, float>) {
-    for (int c = 0; c < Count; c += 8) {
-      _mm_storeu_si128((__m128i*)(out + c),
-                       _mm256_cvtps_ph(_mm256_loadu_ps(in + c), _MM_FROUND_TO_NEAREST_INT));
+  } else if constexpr (std::is_same_v<To, Float16> && requires { narrow(out, Widened{}); }) {
+    for (int c = 0; c < Count; c += kWidenedLanes) {
+      narrow(out + c, {load(in + c), load(in + c + kLanes<float>)});
     }
-    return;
+  } else {
+    for (int c = 0; c < Count; ++c) out[c] = convert<To>(in[c]);
   }
-#endif
-  for (int c = 0; c < Count; ++c) out[c] = convert<To>(in[c]);
 }
 
 // Whether arithmetic on arrays of `Stored` is done in T, so that every operation converts.
